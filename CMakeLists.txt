@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.20)
+project(leanadam LANGUAGES NONE)
+
+# Whatever is missing, the install goes on without the kernel, and the optimizer warns when it would have used it.
+macro(go_without_kernel reason)
+  message(WARNING "Building leanadam without its native kernel: ${reason}.")
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  go_without_kernel("no C++ compiler was found")
+endif()
+enable_language(CXX)
+if(MSVC OR NOT "cxx_std_20" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
+  go_without_kernel("it needs GCC 10 or Clang 12, or later")
+endif()
+find_package(Python COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  go_without_kernel("Python's headers were not found")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# With no fused multiply-adds, every instruction set gives the bits of the torch backend.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra)
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>) # GCC 12 flags its own AVX-512 header
+
+Python_add_library(_native MODULE core/csrc/module.cpp)
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
+if(NOT WIN32)
+  set_target_properties(_native PROPERTIES SUFFIX ".abi3.so")
+endif()
+find_package(Threads REQUIRED)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+function(add_kernel isa)
+  add_library(kernel_${isa} OBJECT core/csrc/kernel.cpp)
+  target_compile_definitions(kernel_${isa} PRIVATE LEANADAM_KERNEL=${isa}_kernel)
+  target_compile_options(kernel_${isa} PRIVATE ${ARGN})
+  string(TOUPPER ${isa} upper)
+  target_compile_definitions(_native PRIVATE LEANADAM_HAS_${upper})
+  target_link_libraries(_native PRIVATE kernel_${isa})
+endfunction()
+
+add_kernel(baseline)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" LEANADAM_X86_64)
+if(LEANADAM_X86_64)
+  add_kernel(avx2 -mavx2 -mf16c)
+  add_kernel(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+install(TARGETS _native DESTINATION leanadam)

@@ -1,0 +1,208 @@
+// What the block formats share. Mirrors formats/blocks.py.
+//
+// Each pass waits on a reduction in the one before. So it goes over all of a strip's blocks before the next begins, and
+// those waits overlap.
+#pragma once
+
+#include "../rule.h"
+
+namespace leanadam {
+namespace {
+
+constexpr int32_t kLeastPeak = power_of_two_bits(-90), kGreatestPeak = power_of_two_bits(120);
+constexpr int32_t kLeastScale = power_of_two_bits(-100);
+constexpr int kGapBits = 20;
+constexpr double kHeadroom = 1.001;
+
+struct Scales {
+  float peak;
+  uint32_t packed;
+
+  INLINE int32_t gap() const { return packed & ((1 << kGapBits) - 1); }
+  INLINE float scale() const { return from_bits(int32_t(packed >> kGapBits << (kGapBits - 1))); }
+};
+
+INLINE Floats rough_root(Ints ratios) { return from_bits((ratios >> 1) + (kOne >> 1)); }
+
+// Zero where `squares` is zero or not finite.
+template <class Vector>
+INLINE Vector where_used(Floats squares, Vector x) {
+  return wrapping_add(to_bits(squares), splat(kMagnitude)) < INT32_MIN + kInfinity - 1 ? x : Vector{};
+}
+
+// The least and greatest of some second moments, as bit patterns.
+struct Range {
+  int32_t lowest, highest;
+
+  INLINE static Range across(Ints lowest, Ints highest) { return {~greatest_lane(~lowest), greatest_lane(highest)}; }
+  INLINE bool all_used() const { return lowest > 0 && highest <= kGreatestPeak; }
+
+  static Range of_used(const float* squares, int size) {
+    Ints below_infinity{}, highest{};
+    for_each_vector(size, [&](int i, auto) INLINE_LAMBDA {
+      const Floats x = load(squares + i);
+      below_infinity = greatest(below_infinity, where_used(x, wrapping_add(~to_bits(x), splat(kInfinity + 1))));
+      highest = greatest(highest, where_used(x, to_bits(x)));
+    });
+    return across(kInfinity - below_infinity, highest);
+  }
+
+  INLINE float peak() const { return from_bits(least(greatest(highest, kLeastPeak), kGreatestPeak)); }
+  INLINE int32_t least_ratio() const { return least(to_bits(from_bits(lowest) * (1 / peak())), kOne); }
+};
+
+// A tensor of codes for each moment.
+template <class Code>
+struct SeparateCodes {
+  using Element = Code;
+  static constexpr int kTensors = 2;
+
+  Code *first, *second;
+
+  INLINE SeparateCodes(const Job& job, int64_t start)
+      : first((Code*)job.state[0] + start), second((Code*)job.state[1] + start) {}
+  INLINE Ints read_first(int i, auto lanes) const { return prefetch(first + i), load(first + i, lanes); }
+  INLINE Ints read_second(int i, auto lanes) const { return prefetch(second + i), load(second + i, lanes); }
+  INLINE void write_second(int size, auto produce) const { store_each(second, size, produce); }
+  INLINE void write_first(int size, auto produce) const { store_each(first, size, produce); }
+};
+
+// In scratch, lanes past a strip's end hold the zeros that decoding left there, so it is read in whole vectors.
+template <class First, class Second, class Codes, class Maximum = Second>
+class BlockState {
+  using Code = typename Codes::Element;
+  static constexpr int kScales = Codes::kTensors, kMaxCodes = kScales + 1, kMaxScales = kScales + 2;
+  static constexpr int kMostBlocks = kLargestBlock / kSmallestBlock;
+
+  const Job& job;
+  const uint64_t earlier_key, first_key, second_key;
+  Range ranges[kMostBlocks];
+  bool is_usual[kMostBlocks];  // no zero, no non-finite value and nothing under the floor: encoding needs no guards
+
+ public:
+  static constexpr Format format(int id) {
+    Format format{id, true, 1024, kMaxCodes, kMaxScales + 1, {}, update_strips<BlockState>};
+    for (TensorSpec& spec : format.tensors) spec = {Dtype::U8, Per::Element, sizeof(Code)};
+    format.tensors[kScales] = format.tensors[kMaxScales] = {Dtype::I32, Per::Block, 2};
+    return format;
+  }
+
+  explicit BlockState(const Job& job)
+      : job(job), earlier_key(noise_key(job, job.step, kForExpAvg)), first_key(noise_key(job, job.step + 1, kForExpAvg)),
+        second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {}
+
+  void advance(const Strip& strip, const auto averages) {
+    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
+      const Scales scales = scales_of(strip, kScales)[block];
+      const Codes codes(job, strip.start + start);
+      const First first(scales.scale());
+      const Second second(scales.gap());
+      float *exp_avg = strip.exp_avg + start, *exp_avg_sq = strip.exp_avg_sq + start;
+      Noise noise(earlier_key, strip.first + start);
+      Ints lowest = splat(kInfinity), highest{};
+      for_each_vector(size, [&](int i, auto lanes) INLINE_LAMBDA {
+        const Ints code = codes.read_second(i, lanes), ratios = second.decode(code);
+        const Floats ratio = first.decode(codes.read_first(i, lanes), noise);
+        const Moments old{code != 0 ? ratio * rough_root(ratios) : Floats{},
+                          code != 0 ? from_bits(ratios) * scales.peak : Floats{}};
+        const Moments moments = averages(start + i, old, lanes);
+        store(exp_avg + i, moments.exp_avg);
+        store(exp_avg_sq + i, moments.exp_avg_sq);
+        lowest = least(lowest, to_bits(moments.exp_avg_sq));
+        highest = greatest(highest, to_bits(moments.exp_avg_sq));
+      });
+      ranges[block] = Range::across(lowest, highest);
+    });
+    // Done here so that its divisions finish while the weights move.
+    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
+      const bool all_used = ranges[block].all_used();
+      const Range range = all_used ? ranges[block] : Range::of_used(strip.exp_avg_sq + start, size);
+      const int32_t gap = Second::gap(range.least_ratio());
+      scales_of(strip, kScales)[block] = {range.peak(), uint32_t(gap)};
+      is_usual[block] = all_used && range.least_ratio() >= Second(gap).floor;
+    });
+  }
+
+  void decode_maximum(const Strip& strip) {
+    for_each_block(strip, [&](int block, int start, int size) {
+      const Scales scales = scales_of(strip, kMaxScales)[block];
+      const Maximum coding(scales.gap());
+      const Code* codes = (const Code*)job.state[kMaxCodes] + strip.start + start;
+      float* squares = strip.max_exp_avg_sq + start;
+      for_each_vector(size, [=](int i, auto lanes) INLINE_LAMBDA {
+        const Ints code = load(codes + i, lanes);
+        store(squares + i, code != 0 ? from_bits(coding.decode(code)) * scales.peak : Floats{});
+      });
+    });
+  }
+
+  void encode(const Strip& strip) {
+    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
+      is_usual[block] ? encode_second<true>(strip, block, start, size) : encode_second<false>(strip, block, start, size);
+    });
+    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
+      const float scale = scales_of(strip, kScales)[block].scale(), inverse_scale = scale == 0 ? 0 : 1 / scale;
+      const float* ratios = strip.exp_avg + start;
+      Noise noise(first_key, strip.first + start);
+      Codes(job, strip.start + start).write_first(size, [&](int i, auto) INLINE_LAMBDA {
+        return First::encode(load(ratios + i), inverse_scale, noise.next(24));
+      });
+    });
+    if (job.amsgrad) encode_maximum(strip);
+  }
+
+ private:
+  // Calls `body(block, start, size)`, with both numbers counted from the strip's start.
+  INLINE void for_each_block(const Strip& strip, auto body) const {
+    const int size = strip.size, block_size = job.block_size;
+    for (int block = 0, start = 0; start < size; ++block, start += block_size) {
+      body(block, start, least(block_size, size - start));
+    }
+  }
+
+  INLINE Scales* scales_of(const Strip& strip, int tensor) const { return (Scales*)job.state[tensor] + strip.first_block; }
+
+  static INLINE Ints clamp(Ints ratios, int32_t floor) { return greatest(least(ratios, splat(kOne)), splat(floor)); }
+
+  // Also turns `exp_avg` into the ratios that its codes will hold, and completes the scales.
+  template <bool kUsual>
+  INLINE void encode_second(const Strip& strip, int block, int start, int size) {
+    Scales& scales = scales_of(strip, kScales)[block];
+    const Second second(scales.gap());
+    const float inverse_peak = 1 / scales.peak;
+    float *exp_avg = strip.exp_avg + start, *exp_avg_sq = strip.exp_avg_sq + start;
+    Noise noise(second_key, strip.first + start);
+    Ints widest{};
+    Codes(job, strip.start + start).write_second(size, [&](int i, auto) INLINE_LAMBDA {
+      const Floats squares = load(exp_avg_sq + i);
+      const Ints ratios = kUsual ? to_bits(squares * inverse_peak) : clamp(to_bits(squares * inverse_peak), second.floor);
+      Ints code = second.encode(ratios, noise.next(23));
+      Floats first = load(exp_avg + i) / rough_root(ratios);  // after a step, finite wherever `squares` is
+      if (!kUsual) code = where_used(squares, code), first = where_used(squares, first);
+      widest = greatest(widest, to_bits(abs(first)));
+      store(exp_avg + i, first);
+      return code;
+    });
+    const int32_t scale = to_bits(from_bits(greatest_lane(widest)) * float(kHeadroom / First::kLimit));
+    scales.packed |= scale < kLeastScale ? 0 : uint32_t((scale >> (kGapBits - 1)) + 1) << kGapBits;
+  }
+
+  void encode_maximum(const Strip& strip) {
+    for_each_block(strip, [&](int block, int start, int size) {
+      const float* largest = strip.max_exp_avg_sq + start;
+      const Range range = Range::of_used(largest, size);
+      const int32_t gap = Maximum::gap(range.least_ratio());
+      scales_of(strip, kMaxScales)[block] = {range.peak(), uint32_t(gap)};
+      const Maximum coding(gap);
+      const float inverse_peak = 1 / range.peak();
+      Noise noise(second_key, strip.first + start);
+      store_each((Code*)job.state[kMaxCodes] + strip.start + start, size, [&](int i, auto) INLINE_LAMBDA {
+        const Floats squares = load(largest + i);
+        return where_used(squares, coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise.next(23)));
+      });
+    });
+  }
+};
+
+}  // namespace
+}  // namespace leanadam

@@ -1,0 +1,68 @@
+// Reads a tensor's description from DLPack, and refuses whatever a kernel could not safely walk.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "job.h"
+
+namespace leanadam {
+
+// The layout of DLPack's DLTensor, with which a "dltensor" capsule starts.
+struct DLPackTensor {
+  void* data;
+  int32_t device_type, device_id;
+  int32_t ndim;
+  uint8_t type_code, type_bits;
+  uint16_t type_lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+struct Tensor {
+  void* data;
+  int64_t size;
+  Dtype dtype;
+};
+
+inline void require(bool holds, const char* subject, const char* fault) {
+  if (!holds) throw std::invalid_argument(std::string("leanadam's kernel refuses ") + subject + ": " + fault);
+}
+
+inline Dtype dtype_of(const DLPackTensor& tensor) {
+  enum Code { kInt = 0, kUnsigned = 1, kFloat = 2, kBrainFloat = 4 };
+  const auto is = [&](Code code, int bits) {
+    return tensor.type_code == code && tensor.type_bits == bits && tensor.type_lanes == 1;
+  };
+  if (is(kFloat, 32)) return Dtype::F32;
+  if (is(kBrainFloat, 16)) return Dtype::BF16;
+  if (is(kFloat, 16)) return Dtype::F16;
+  if (is(kUnsigned, 8)) return Dtype::U8;
+  return is(kInt, 32) ? Dtype::I32 : Dtype::Other;
+}
+
+inline Tensor read_tensor(const DLPackTensor& tensor, const char* subject) {
+  constexpr int kCpu = 1, kPinnedCuda = 3, kPinnedRocm = 11;
+  const int device = tensor.device_type;
+  require(device == kCpu || device == kPinnedCuda || device == kPinnedRocm, subject, "not in host memory");
+  int64_t size = 1;
+  bool contiguous = true;
+  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
+    contiguous &= !tensor.strides || tensor.shape[dim] == 1 || tensor.strides[dim] == size;
+    require(tensor.shape[dim] >= 0 && !__builtin_mul_overflow(size, tensor.shape[dim], &size), subject, "bad shape");
+  }
+  if (size == 0) return {nullptr, 0, dtype_of(tensor)};
+  require(contiguous, subject, "not contiguous");
+  require(tensor.data, subject, "its storage has been freed");
+  char* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  require(tensor.type_bits >= 8 && uintptr_t(data) % (tensor.type_bits / 8) == 0, subject, "misaligned");
+  return {data, size, dtype_of(tensor)};
+}
+
+inline Tensor read_floats(const DLPackTensor& tensor, const char* subject) {
+  const Tensor floats = read_tensor(tensor, subject);
+  require(int(floats.dtype) < kFloatDtypes, subject, "not fp32, bf16 or fp16");
+  return floats;
+}
+
+}  // namespace leanadam

@@ -1,0 +1,59 @@
+"""The `torch` backend: the specification that the kernels are held to. It runs on any device."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from leanadam import rules
+from leanadam.backends.base import Work
+from leanadam.stored import TILE
+
+
+class TorchBackend:
+    name = "torch"
+
+    def update(self, batch: Sequence[Work]) -> None:
+        for work in batch:
+            for tile in work.state.tiles():
+                _update_tile(work.cut(tile))
+
+    def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
+        rows_by_device = defaultdict(list)
+        for row, tensor in enumerate(tensors):
+            rows_by_device[tensor.device].append(row)
+        sums = torch.empty(len(tensors), 2, dtype=torch.float64, device="cpu")
+        for rows in rows_by_device.values():  # one wait for each device
+            sums[rows] = torch.stack([_sum_squares(tensors[row], finite_only) for row in rows]).cpu().double()
+        return sums
+
+
+def _update_tile(work: Work) -> None:
+    before = work.state
+    after = before._replace(step=before.step + 1)
+    plan, noise = before.plan, after.noise()
+
+    weights = plan.weights.load(work.weights, before.tensors)
+    weights, moments = rules.update(weights, work.grad.to(weights.dtype), before.decode(), work.coefficients)
+    plan.format.encode(moments, after.as_tile(), noise)
+    if work.coefficients.moves_weights:
+        plan.weights.store(weights, work.weights, after.tensors, noise)
+
+
+def _sum_squares(tensor: Tensor, finite_only: bool) -> Tensor:
+    # Not every accelerator has fp64.
+    dtype = torch.float64 if tensor.is_cpu or tensor.dtype == torch.float64 else torch.float32
+    total = torch.zeros(2, dtype=dtype, device=tensor.device)
+    if not finite_only:
+        total[1] = tensor.numel()
+    for part in tensor.view(-1).split(4 * TILE):
+        values = part.to(dtype)
+        if finite_only:
+            finite = values.isfinite()
+            values = torch.where(finite, values, 0)
+            total[1] += finite.sum()
+        total[0] += values.square().sum()
+    return total

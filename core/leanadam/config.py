@@ -1,0 +1,92 @@
+"""A frozen, validated config for each variant. Its fields are the optimizer's keywords."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Self
+
+from leanadam import optimizer, presets
+from leanadam.options import BackendName, StateName, WeightsName
+from leanadam.parsing import parse_options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What all variants take. Text is accepted wherever a number or a flag is due."""
+
+    optimizer_class: ClassVar[type[optimizer.Adam]]
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+    amsgrad: bool = False
+    maximize: bool = False
+    bias_correction: bool = True
+    weights: WeightsName = "auto"
+    block_size: int | None = None
+    seed: int = 0
+    max_grad_norm: float | None = None
+    backend: BackendName = "auto"
+
+    def __post_init__(self) -> None:
+        for name, value in self._parse(self.keywords()).items():
+            object.__setattr__(self, name, value)
+        # The optimizer holds the one copy of the checks. The backend is left to the machine that trains.
+        self.build([{"params": []}], backend="torch")
+
+    @classmethod
+    def parse(cls, options: str | Mapping[str, Any] = "", **defaults: Any) -> Self:
+        """From a mapping, or from text such as `"lr=1e-4, betas=(0.9, 0.95)"`. `options` override `defaults`."""
+        return cls(**{**cls._parse(defaults), **cls._parse(options)})
+
+    def keywords(self) -> dict[str, Any]:
+        """The keyword arguments for `optimizer_class`."""
+        return dataclasses.asdict(self)
+
+    def build(self, params: ParamsT, **overrides: Any) -> optimizer.Adam:
+        """The optimizer. `overrides` takes what a config can't hold, such as a `process_group`."""
+        construct: Callable[..., optimizer.Adam] = self.optimizer_class
+        return construct(params, **{**self.keywords(), **overrides})
+
+    @classmethod
+    def _parse(cls, options: str | Mapping[str, Any]) -> dict[str, Any]:
+        hints = typing.get_type_hints(cls)
+        fields = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+        return parse_options(options, fields, cls.optimizer_class.__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamWConfig(Config):
+    optimizer_class = optimizer.AdamW
+    state: StateName = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamConfig(Config):
+    optimizer_class = optimizer.Adam
+    weight_decay: float = 0.0
+    state: StateName = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LowBitConfig(Config):
+    block_size: int | None = 256
+    bf16_stochastic_round: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW8bitConfig(_LowBitConfig):
+    optimizer_class = presets.AdamW8bit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam8bitConfig(_LowBitConfig):
+    optimizer_class = presets.Adam8bit
+    weight_decay: float = 0.0

@@ -1,0 +1,96 @@
+"""The report behind `optimizer.memory()`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from leanadam.slots import Slot
+
+_COUNTER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """One parameter's state on this rank."""
+
+    name: str
+    shape: tuple[int, ...]
+    elements: int
+    format: str
+    weights: str | None
+    """The weight mode of a 16-bit parameter."""
+    backend: str
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int
+
+    @property
+    def state_bytes(self) -> int:
+        return self.device_bytes + self.host_bytes + self.disk_bytes
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """All that an optimizer keeps between steps, on this rank. The state of CPU parameters counts as host memory."""
+
+    tensors: tuple[TensorReport, ...] = field(repr=False)
+    allocated: bool
+    """False before the first step, when the report says what the trainable parameters will get."""
+
+    @property
+    def state_bytes(self) -> int:
+        return self.device_bytes + self.host_bytes + self.disk_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(tensor.device_bytes for tensor in self.tensors)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(tensor.host_bytes for tensor in self.tensors)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(tensor.disk_bytes for tensor in self.tensors)
+
+    def __str__(self) -> str:
+        elements = sum(tensor.elements for tensor in self.tensors)
+        lines = [
+            f"Optimizer state{'' if self.allocated else ', from the first step'}: {readable(self.state_bytes)} for "
+            f"{elements:,} parameters, {self.state_bytes / max(elements, 1):.2f} bytes each "
+            f"(fp32 Adam: {readable(8 * elements)})",
+            f"  device {readable(self.device_bytes)}, host {readable(self.host_bytes)}, disk {readable(self.disk_bytes)}",
+        ]
+        kinds = defaultdict(list)
+        for tensor in self.tensors:
+            weights = f", {tensor.weights} weights" if tensor.weights else ""
+            kinds[f"{tensor.format} state{weights}, backend {tensor.backend}"].append(tensor.state_bytes)
+        lines += [
+            f"  {kind}: {len(sizes)} tensor{'s' * (len(sizes) != 1)}, {readable(sum(sizes))}"
+            for kind, sizes in kinds.items()
+        ]
+        return "\n".join(lines)
+
+
+def report_tensor(name: str, slot: Slot) -> TensorReport:
+    size = slot.plan.nbytes(slot.layout)
+    on_device = 0 if slot.device.type == "cpu" else size
+    return TensorReport(
+        name=name,
+        shape=slot.shard.shape,
+        elements=slot.layout.size,
+        format=slot.plan.format.name,
+        weights=slot.plan.weights.name if slot.dtype.itemsize == 2 else None,
+        backend=slot.backend.name,
+        device_bytes=on_device,
+        host_bytes=size - on_device + _COUNTER_BYTES,
+        disk_bytes=0,
+    )
+
+
+def readable(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

@@ -1,0 +1,65 @@
+"""The random bits behind every stochastic rounding. They are part of the checkpoint format.
+
+Each rounding takes the low bits of a word that is a pure function of (seed, stream, step, use, element index).
+SplitMix64 (Steele, Lea and Flood, 2014) gives every run of 256 elements an offset and a slope, and the j-th element of
+the run gets `offset + j * slope`. Such words are uniform and pairwise independent (Dietzfelbinger, 1996), which is all
+that the mean and the variance of rounding errors depend on, and a kernel pays one addition for each.
+"""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+RUN = 256
+
+_Word = TypeVar("_Word", int, Tensor)
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+_GOLDEN = _signed(0x9E3779B97F4A7C15)
+
+
+def _wrap(value: _Word) -> _Word:
+    return _signed(value) if isinstance(value, int) else value
+
+
+def _fold(value: _Word, shift: int) -> _Word:
+    return value ^ ((value >> shift) & (2 ** (64 - shift) - 1))
+
+
+def _absorb(key: int, value: _Word) -> _Word:
+    """One SplitMix64 output, in two's complement so that it serves Python integers and int64 tensors alike."""
+    mixed = _wrap((value + 1) * _GOLDEN + key)
+    mixed = _wrap(_fold(mixed, 30) * _signed(0xBF58476D1CE4E5B9))
+    mixed = _wrap(_fold(mixed, 27) * _signed(0x94D049BB133111EB))
+    return _fold(mixed, 31)
+
+
+class Noise:
+    """The random bits of `count` consecutive elements at one step."""
+
+    def __init__(self, seed: int, stream: int, step: int, first: int, count: int, device: torch.device) -> None:
+        self._key = _absorb(_absorb(_absorb(0, seed), stream), step)
+        self._first, self._count, self._device = first, count, device
+
+    def for_weight(self) -> Tensor:
+        return self._draw(use=0, bits=16)
+
+    def for_exp_avg(self) -> Tensor:
+        return self._draw(use=1, bits=24)
+
+    def for_exp_avg_sq(self) -> Tensor:
+        return self._draw(use=2, bits=23)
+
+    def _draw(self, use: int, bits: int) -> Tensor:
+        runs = torch.arange(self._first // RUN, -(-(self._first + self._count) // RUN), device=self._device)
+        hashes = _absorb(_absorb(self._key, use), runs).unsqueeze(1)
+        offset, slope = (hashes & 0xFFFFFF).int(), ((hashes >> 32) & 0xFFFFFF).int()
+        words = offset + torch.arange(RUN, dtype=torch.int32, device=self._device) * slope
+        return words.view(-1)[self._first % RUN :][: self._count] & (2**bits - 1)

@@ -1,0 +1,264 @@
+"""`Adam` and `AdamW`: the `torch.optim.Optimizer` face of the library."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypedDict, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanadam.checkpoint.export import called_by_dcp, decoded, export_entry, torch_group
+from leanadam.checkpoint.load import load
+from leanadam.choices import number
+from leanadam.formats import moment_names
+from leanadam.memory import MemoryReport, report_tensor
+from leanadam.options import BackendName, StateName, WeightsName, refuse_unsupported, tidy_group
+from leanadam.slots import Member, Slot, members
+from leanadam.stepper import Stepper
+from leanadam.stored import Stored
+
+
+class Options(TypedDict, total=False):
+    """The keywords that a subclass hands on to `Adam`, which documents them."""
+
+    maximize: bool
+    bias_correction: bool
+    state: StateName
+    weights: WeightsName
+    block_size: int | None
+    seed: int
+    max_grad_norm: float | None
+    process_group: Any
+    backend: BackendName
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+class Adam(torch.optim.Optimizer):
+    """Adam with L2 weight decay, and a choice of how its state is stored.
+
+    It takes the arguments of `torch.optim.Adam`, with the same defaults, and these. The first five can differ by
+    parameter group, and are saved in checkpoints.
+
+    Args:
+        bias_correction: `False` sets both corrections to 1.
+        state: The format of the moments. Tensors under 4,096 elements, and vectors under 2**20, keep `"fp32"`.
+        weights: How a result goes back into a bf16 or fp16 parameter. `"auto"` is `"stochastic"`.
+        block_size: The elements that share scales, a multiple of 32 up to 2,048. `None` is the format's own.
+        seed: Of the random bits for rounding, which never come from torch's generator.
+        max_grad_norm: Clips the global gradient norm inside the step. A non-finite norm skips the step.
+        process_group: The ranks to take that norm over, where a ZeRO wrapper gives each its own parameters.
+        backend: What runs the step. This does what `foreach` and `fused` do in torch, and they are ignored.
+    """
+
+    _RULE: ClassVar[str] = "adam"
+    _ALWAYS_DECOUPLED: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        bias_correction: bool = True,
+        state: StateName = "fp32",
+        weights: WeightsName = "auto",
+        block_size: int | None = None,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+        process_group: Any = None,
+        backend: BackendName = "auto",
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        refuse_unsupported(capturable, differentiable)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay or self._ALWAYS_DECOUPLED,
+            "bias_correction": bias_correction,
+            "rule": self._RULE,
+            "state": state,
+            "weights": weights,
+            "block_size": block_size,
+            "seed": seed,
+        }
+        tidy_group(defaults)
+        self._settings: dict[str, Any] = {
+            "backend": backend,
+            "max_grad_norm": None if max_grad_norm is None else _norm_limit("max_grad_norm", max_grad_norm),
+            "process_group": process_group,
+        }
+        self._stepper = Stepper(**self._settings)
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            tidy_group(param_group)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates every parameter that has a gradient, and returns what `closure` returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._stepper.step(self.param_groups, self.state)
+        return loss
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Returns the global gradient norm, and has the next step clip to `max_norm`. `.grad` is not written."""
+        return torch.tensor(self._stepper.clip_next_step(self.param_groups, _norm_limit("max_norm", max_norm)))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._stepper.forget_clipping()
+        super().zero_grad(set_to_none)
+
+    def memory(self) -> MemoryReport:
+        """What the state takes, and where. Before the first step: what it will take."""
+        slots = [(member, slot) for member, slot, _ in self._states()]
+        allocated = bool(slots)
+        if not allocated:
+            trainable = (member for member in members(self.param_groups) if member.param.requires_grad)
+            slots = [(member, self._stepper.slots.inspect(member, None).slot) for member in trainable]
+        return MemoryReport(tuple(report_tensor(member.label, slot) for member, slot in slots), allocated)
+
+    @torch.no_grad()
+    def moments(self, p: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies of `(exp_avg, exp_avg_sq)`, decoded to fp32 in `p`'s shape. Zeros before its first step."""
+        member = next((member for member in members(self.param_groups) if member.param is p), None)
+        if member is None:
+            raise ValueError("moments() takes one of this optimizer's parameters, and this tensor is not one.")
+        existing = self._stepper.slots.existing(member, self.state)
+        if existing is None:
+            zeros = torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
+            return zeros, zeros.clone()
+        exp_avg, exp_avg_sq = decoded(existing[1], p, existing[0].shard, 2, p.device)
+        return exp_avg, exp_avg_sq
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain tensors and primitives, which load with `weights_only=True`. As in torch, tensors are not copied."""
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        state_dict = self._pack(self._exported(called_by_dcp()))
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            result = post_hook(self, state_dict)
+            state_dict = state_dict if result is None else result
+        return state_dict
+
+    @torch.no_grad()
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A state dict for `torch.optim.AdamW` or `Adam`, with the moments decoded into host memory."""
+        entries = {}
+        for member, slot, stored in self._states():
+            names = moment_names(slot.plan.amsgrad)
+            moments = decoded(stored, member.param, slot.shard, len(names), torch.device("cpu"))
+            step = torch.tensor(float(stored.step), dtype=torch.float32, device="cpu")
+            entries[member.param] = {"step": step, **dict(zip(names, moments, strict=True))}
+        state_dict = self._pack(entries)
+        state_dict["param_groups"] = [torch_group(group) for group in state_dict["param_groups"]]
+        return state_dict
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a checkpoint of leanadam's or of torch's Adam, converting it to this optimizer's formats.
+
+        Hyperparameters and `seed` come from the checkpoint. If it is refused, the optimizer stays as it was.
+        """
+        state_dict = copy.copy(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            result = pre_hook(self, state_dict)
+            state_dict = state_dict if result is None else result
+        load(state_dict, self.param_groups, self.state, self._stepper.slots, self._ALWAYS_DECOUPLED)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = defaultdict(dict, self._exported(for_dcp=False))
+        return {**super().__getstate__(), "state": state, "_settings": self._settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        keys = {*state.get("defaults", self.__dict__.get("defaults", ()))}
+        super().__setstate__(state)
+        for key in set(self.defaults) - keys:  # torch adds one, which new groups would inherit
+            del self.defaults[key]
+        if "_settings" in state:
+            self._stepper = Stepper(**self._settings)
+
+    def _states(self) -> Iterator[tuple[Member, Slot, Stored]]:
+        for member in members(self.param_groups):
+            if existing := self._stepper.slots.existing(member, self.state):
+                yield member, *existing
+
+    @torch.no_grad()
+    def _exported(self, for_dcp: bool) -> dict[Tensor, dict[str, Any]]:
+        return {
+            member.param: export_entry(stored, member.param, slot.shard, self.state[member.param]["step"], for_dcp)
+            for member, slot, stored in self._states()
+        }
+
+    def _pack(self, entries: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
+        """Numbers the parameters, as torch does."""
+        numbers = {member.param: member.position for member in members(self.param_groups)}
+        return {
+            "state": {numbers[param]: entry for param, entry in entries.items()},
+            "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
+        }
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay. It takes the arguments of `torch.optim.AdamW`, and the keywords of `Adam`."""
+
+    _ALWAYS_DECOUPLED = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        if not options.get("decoupled_weight_decay", True):
+            raise ValueError(f"{type(self).__name__} always decouples weight decay: use Adam for L2 decay.")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+
+def _norm_limit(option: str, value: float) -> float:
+    if value == math.inf:  # takes the norm, and skips non-finite steps, without clipping
+        return value
+    if number(option, value) == 0:
+        raise ValueError(f"Invalid {option}: 0 would zero every gradient. Use None or inf for no clipping.")
+    return float(value)

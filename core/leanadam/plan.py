@@ -1,0 +1,70 @@
+"""Which format, weight mode and blocks a parameter gets."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from leanadam.formats import FP32, FP64, Format
+from leanadam.layout import Layout, TensorSpec
+from leanadam.weights import SIXTEEN_BIT, WIDE, WeightMode
+
+PARAMETER_DTYPES = (torch.float32, torch.float64, *SIXTEEN_BIT)
+SMALLEST_BLOCK, LARGEST_BLOCK = 32, 2048
+
+# Biases and norms are a sliver of a model and sensitive, so they keep fp32 state. A longer vector is a flattened model.
+_SMALLEST_TENSOR = 4096
+_SMALLEST_VECTOR = 2**20
+# Shorter rows would spend too much on scales.
+_SHORTEST_ROW = 64
+
+
+class Storage(NamedTuple):
+    """What a group asks for. `None` leaves the choice to the library."""
+
+    format: Format
+    weights: WeightMode | None
+    block_size: int | None
+    amsgrad: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one parameter gets. It follows from the global shape, and so is the same on any number of ranks."""
+
+    format: Format
+    weights: WeightMode
+    block_size: int
+    amsgrad: bool
+
+    @cached_property
+    def moment_specs(self) -> tuple[TensorSpec, ...]:
+        return self.format.specs(self.amsgrad)
+
+    @cached_property
+    def specs(self) -> tuple[TensorSpec, ...]:
+        return self.moment_specs + self.weights.specs
+
+    def layout(self, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Layout:
+        by_row = self.block_size > 1 and math.prod(shape[1:]) >= _SHORTEST_ROW
+        return Layout(local_shape, self.block_size, by_row)
+
+    def nbytes(self, layout: Layout) -> int:
+        return sum(spec.nbytes(layout) for spec in self.specs)
+
+
+def make_plan(storage: Storage, shape: tuple[int, ...], dtype: torch.dtype, automatic: WeightMode) -> Plan:
+    """`automatic` is the mode that `weights="auto"` stands for."""
+    state_format: Format
+    if dtype == torch.float64:
+        state_format = FP64
+    elif math.prod(shape) < (_SMALLEST_VECTOR if len(shape) == 1 else _SMALLEST_TENSOR):
+        state_format = FP32
+    else:
+        state_format = storage.format
+    weights = (storage.weights or automatic) if dtype in SIXTEEN_BIT else WIDE
+    return Plan(state_format, weights, state_format.block_size(storage.block_size), storage.amsgrad)

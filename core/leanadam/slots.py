@@ -1,0 +1,204 @@
+"""Ties each parameter to its entry in `optimizer.state`.
+
+The entry is the truth, and anyone may write to it: wrappers put raw checkpoint entries there, trainers move its tensors,
+users clear it. A slot only remembers that an entry has been checked, and notices when that no longer holds.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanadam.backends import Backend, Backends
+from leanadam.checkpoint.convert import convert
+from leanadam.checkpoint.entries import marks, read_entry
+from leanadam.layout import Layout
+from leanadam.options import GroupOptions, read_group
+from leanadam.placement import Placement
+from leanadam.plan import PARAMETER_DTYPES, Plan, Storage, make_plan
+from leanadam.sharding import Shard, local, shard_of
+from leanadam.stored import Stored
+from leanadam.subclasses import is_subclass
+from leanadam.weights import WIDE
+
+Entry = dict[str, Any]
+State = MutableMapping[Tensor, Entry]
+
+
+class Member(NamedTuple):
+    """A parameter in its group."""
+
+    param: Tensor
+    options: GroupOptions
+    position: int
+    """Among all the optimizer's parameters. It becomes the stream id of new state."""
+    name: str | None
+
+    @property
+    def label(self) -> str:
+        return self.name or f"parameter {self.position}"
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RuntimeError) as error:
+            if type(error) not in (ValueError, RuntimeError):
+                raise
+            message = str(error).rstrip(".")
+            raise type(error)(f"{self.label}, of shape {tuple(self.param.shape)}: {message}.") from error
+
+
+def members(groups: Sequence[Mapping[str, Any]]) -> Iterator[Member]:
+    """Every parameter once, even one that a group lists twice."""
+    position = 0
+    for group in groups:
+        options, names, seen = read_group(group), group.get("param_names"), set()
+        for index, param in enumerate(group["params"]):
+            if id(param) not in seen:
+                seen.add(id(param))
+                yield Member(param, options, position + index, names[index] if names else None)
+        position += len(group["params"])
+
+
+@dataclass
+class Slot:
+    # What it was made from.
+    storage: Storage
+    dtype: torch.dtype
+    device: torch.device
+    shard: Shard
+    # What follows.
+    plan: Plan
+    layout: Layout
+    backend: Backend
+    subclass: bool
+    stream: int
+    # Weak, so that state which the user takes out of the entry is freed.
+    checked: Sequence[tuple[str, Callable[[], object]]] = ()
+
+    def fits(self, member: Member) -> bool:
+        param = member.param
+        return (
+            self.storage == member.options.storage
+            and self.dtype is param.dtype
+            and self.device == param.device
+            and self.shard.shape == param.shape
+        )
+
+    def has_checked(self, entry: Entry) -> bool:
+        for name, reference in self.checked:
+            if entry.get(name, False) is not reference():
+                return False
+        return True
+
+    def stored(self, entry: Entry, seed: int) -> Stored:
+        return Stored(self.plan, self.layout, entry, seed, self.stream, entry["step"].item(), self.shard.first)
+
+
+class Intake(NamedTuple):
+    """A slot that has passed every check, with the state that it will start from. Nothing has changed yet."""
+
+    slot: Slot
+    source: Stored | None
+
+
+class Slots:
+    def __init__(self, backends: Backends, placement: Placement) -> None:
+        self._backends, self._placement = backends, placement
+        self._slots: dict[int, Slot] = {}
+
+    def find(self, member: Member, entry: Entry | None) -> Slot | Intake:
+        """The parameter's slot if its live entry is ready for a step, else what it takes to get there."""
+        slot = self._slots.get(id(member.param))
+        if not entry or slot is None or not slot.has_checked(entry):
+            return self.inspect(member, entry)
+        if slot.fits(member):
+            return slot
+        if slot.shard.shape != member.param.shape:
+            return self.inspect(member, entry)  # which refuses it by shape
+        with member.named_in_errors():
+            return self._intake(member, shard_of(member.param), slot.stored(entry, member.options.seed), slot.storage)
+
+    def inspect(self, member: Member, entry: Any) -> Intake:
+        """Checks an entry of unknown origin. `None` and `{}` stand for no state yet."""
+        with member.named_in_errors():
+            shard = shard_of(member.param)
+            if entry is None or (isinstance(entry, Mapping) and not entry):
+                return self._intake(member, shard, None)
+            return self._intake(member, shard, read_entry(entry, member.param, shard, member.options.seed, member.position))
+
+    def admit(self, member: Member, intake: Intake, state: State, copy: bool = False) -> Slot:
+        """Gives the parameter its entry. With `copy`, no tensor is taken over unless it is already the entry's own."""
+        slot, source = intake
+        entry = state.setdefault(member.param, {})
+        if source is not None and self._can_keep(source, slot) and (not copy or _same_memory(source, entry)):
+            stored = source
+        else:
+            if copy:
+                entry.clear()  # the old state goes before the new one comes
+            tensors = self._placement.allocate(slot.plan, slot.layout, slot.device)
+            step = source.step if source else 0
+            stored = Stored(slot.plan, slot.layout, tensors, member.options.seed, slot.stream, step, slot.shard.first)
+            if source is not None:
+                convert(source, stored)
+        values = {"step": torch.tensor(stored.step, device="cpu")}
+        values.update({spec.name: stored.tensors[spec.name] for spec in slot.plan.specs})
+        entry.clear()
+        entry.update(values, **marks(stored))
+        slot.checked = [(name, weakref.ref(value)) for name, value in values.items()]
+        self._slots[id(member.param)] = slot
+        return slot
+
+    def existing(self, member: Member, state: State) -> tuple[Slot, Stored] | None:
+        """The parameter's state, brought in line with its group. `None` if it has none yet."""
+        entry = state.get(member.param)
+        if not entry:
+            return None
+        found = self.find(member, entry)
+        slot = self.admit(member, found, state) if isinstance(found, Intake) else found
+        return slot, slot.stored(entry, member.options.seed)
+
+    def _intake(self, member: Member, shard: Shard, source: Stored | None, before: Storage | None = None) -> Intake:
+        param, storage = member.param, member.options.storage
+        if param.dtype not in PARAMETER_DTYPES:
+            raise RuntimeError(f"{param.dtype} parameters are not supported: use torch.optim for this one")
+        if param.layout != torch.strided or param.is_meta:
+            raise RuntimeError("a sparse or meta parameter can't be updated: give it dense storage first")
+        # "auto" goes on with the mode that the state was written in, unless the group has just been set to "auto".
+        automatic = self._placement.automatic_weights
+        if source is not None and source.plan.weights is not WIDE and (before is None or before.weights is None):
+            automatic = source.plan.weights
+        plan = make_plan(storage, shard.shape, param.dtype, automatic)
+        subclass = is_subclass(local(param))
+        slot = Slot(
+            storage=storage,
+            dtype=param.dtype,
+            device=param.device,
+            shard=shard,
+            plan=plan,
+            layout=plan.layout(shard.shape, shard.local_shape),
+            backend=self._backends.choose(param.device, param.dtype, subclass),
+            subclass=subclass,
+            stream=source.stream if source else member.position,
+        )
+        return Intake(slot, source)
+
+    def _can_keep(self, source: Stored, slot: Slot) -> bool:
+        return (source.plan, source.layout) == (slot.plan, slot.layout) and all(
+            source.tensors[spec.name].dtype == spec.dtype and self._placement.holds(source.tensors[spec.name], slot.device)
+            for spec in slot.plan.specs
+        )
+
+
+def _same_memory(source: Stored, entry: Entry) -> bool:
+    return all(
+        isinstance(live := entry.get(spec.name), Tensor) and live.is_set_to(source.tensors[spec.name])
+        for spec in source.plan.specs
+    )

@@ -1,0 +1,26 @@
+"""The one table of variants, from which the adapters, the docs' table and the conformance suite are made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from leanadam import config
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    """What the frameworks call it."""
+    config: type[config.Config]
+    summary: str
+
+
+_TABLE = (
+    Variant("adamw_8bit", config.AdamW8bitConfig, "8-bit state"),
+    Variant("adam_8bit", config.Adam8bitConfig, "8-bit state, L2 decay"),
+    Variant("lean_adamw", config.AdamWConfig, "Any combination, by options"),
+)
+
+VARIANTS: Mapping[str, Variant] = MappingProxyType({variant.name: variant for variant in _TABLE})
