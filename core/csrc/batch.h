@@ -85,25 +85,41 @@ inline bool weights_overlap(const std::vector<Job>& jobs) {
   return std::adjacent_find(spans.begin(), spans.end(), overlap) != spans.end();
 }
 
+inline void prefetch_start(const Job& job) {
+  for (const void* tensor : {job.grad, (const void*)job.weights, (const void*)job.state[0], (const void*)job.state[1]}) {
+    for (int byte = 0; byte < 1024; byte += 64) __builtin_prefetch((const void*)(uintptr_t(tensor) + byte), 0, 2);
+  }
+}
+
 inline void run_jobs(const std::vector<Job>& jobs, int threads) {
   if (weights_overlap(jobs)) {  // parameters that share memory take their steps in turn, as in torch
     for (const Job& job : jobs) run_jobs({job}, threads);
     return;
   }
-  struct Task {
+  // A task is a stretch of one tensor, or several small tensors: each then arrives in cache during the one before.
+  struct Stretch {
     const Job* job;
     int64_t first, stop;
   };
-  std::vector<Task> tasks;
+  std::vector<Stretch> stretches;
+  std::vector<size_t> task_starts;
+  int64_t room = 0;
   for (const Job& job : jobs) {
-    const int64_t strips = job.size / job.columns * job.strips_per_row;
-    // The cap on tasks keeps this list small for any tensor.
-    const int64_t stride = std::max(ceil_div(kTaskSize, job.size / strips), strips / (16 * std::max(threads, 1)));
-    for (int64_t first = 0; first < strips; first += stride) tasks.push_back({&job, first, std::min(first + stride, strips)});
+    const int64_t strips = job.size / job.columns * job.strips_per_row, strip_size = job.size / strips;
+    // The cap on stretches keeps this list small for any tensor.
+    const int64_t stride = std::max(ceil_div(kTaskSize, strip_size), strips / (16 * std::max(threads, 1)));
+    for (int64_t first = 0; first < strips; first += stride) {
+      if (room <= 0) task_starts.push_back(stretches.size()), room = kTaskSize;
+      stretches.push_back({&job, first, std::min(first + stride, strips)});
+      room -= (stretches.back().stop - first) * strip_size;
+    }
   }
-  run_tasks(tasks.size(), threads, [&](size_t index) {
-    const Task& task = tasks[index];
-    task.job->format->update_strips(*task.job, task.first, task.stop);
+  task_starts.push_back(stretches.size());
+  run_tasks(task_starts.size() - 1, threads, [&](size_t task) {
+    for (size_t i = task_starts[task]; i < task_starts[task + 1]; ++i) {
+      if (i + 1 < task_starts[task + 1]) prefetch_start(*stretches[i + 1].job);
+      stretches[i].job->format->update_strips(*stretches[i].job, stretches[i].first, stretches[i].stop);
+    }
   });
 }
 

@@ -33,25 +33,45 @@ const Kernel& kernel_for(const char* name) {
   throw std::invalid_argument(std::string("this processor or build lacks the instruction set ") + name);
 }
 
-const DLPackTensor& open_capsule(PyObject* capsule) {
-  return *static_cast<const DLPackTensor*>(checked(PyCapsule_GetPointer(capsule, "dltensor")));
-}
+// Reads torch tensors through DLPack's C interface, which allocates nothing. Where torch is too old to offer that,
+// `tensor_class` is None and the tensors come as capsules.
+class TensorReader {
+  PyObject* tensor_class;
+  int (*describe)(void* object, DLPackTensor* out) = nullptr;
 
-Request read_request(PyObject* tuple) {
+ public:
+  explicit TensorReader(PyObject* tensor_class) : tensor_class(tensor_class) {
+    if (tensor_class == Py_None) return;
+    PyObject* api = checked(PyObject_GetAttrString(tensor_class, "__dlpack_c_exchange_api__"));
+    Py_DECREF(api);  // the class keeps it
+    const auto* table = static_cast<const DLPackApi*>(checked(PyCapsule_GetPointer(api, "dlpack_exchange_api")));
+    require(table->major_version == 1 && table->describe, "this torch", "its DLPack interface is not version 1");
+    describe = table->describe;
+  }
+
+  DLPackTensor operator()(PyObject* object) const {
+    if (!describe) return *static_cast<const DLPackTensor*>(checked(PyCapsule_GetPointer(object, "dltensor")));
+    require(PyType_Check(tensor_class) && PyObject_TypeCheck(object, (PyTypeObject*)tensor_class), "an argument", "not a tensor");
+    DLPackTensor tensor;
+    checked(describe(object, &tensor) == 0);
+    return tensor;
+  }
+};
+
+Request read_request(PyObject* tuple, const TensorReader& open) {
   Request request{};
   Coefficients& c = request.coefficients;
   PyObject *weights, *grad, *state;
-  checked(PyArg_ParseTuple(tuple, "OOO!iipiLLLLLp(fffffffff)", &weights, &grad, &PyList_Type, &state, &request.format,
+  checked(PyArg_ParseTuple(tuple, "OOO!iipiLLLLL(fffffffffp)", &weights, &grad, &PyTuple_Type, &state, &request.format,
                            &request.mode, &request.amsgrad, &request.block_size, &request.columns, &request.seed,
-                           &request.stream, &request.step, &request.first, &request.moves_weights, &c.grad_scale, &c.l2,
-                           &c.beta1, &c.first_gain, &c.beta2, &c.second_gain, &c.eps, &c.decay,
-                           &c.step_size));
-  request.weights = read_floats(open_capsule(weights), "a parameter");
-  request.grad = read_floats(open_capsule(grad), "a gradient");
-  require(PyList_Size(state) <= kMostStateTensors + 1, "the state", "wrong number of tensors");
-  request.state_count = int(PyList_Size(state));
+                           &request.stream, &request.step, &request.first, &c.grad_scale, &c.l2, &c.beta1, &c.first_gain,
+                           &c.beta2, &c.second_gain, &c.eps, &c.decay, &c.step_size, &request.moves_weights));
+  request.weights = read_floats(open(weights), "a parameter");
+  request.grad = read_floats(open(grad), "a gradient");
+  require(PyTuple_Size(state) <= kMostStateTensors + 1, "the state", "wrong number of tensors");
+  request.state_count = int(PyTuple_Size(state));
   for (int i = 0; i < request.state_count; ++i) {
-    request.state[i] = read_tensor(open_capsule(PyList_GetItem(state, i)), "a state tensor");
+    request.state[i] = read_tensor(open(PyTuple_GetItem(state, i)), "a state tensor");
   }
   return request;
 }
@@ -78,13 +98,14 @@ PyObject* instruction_sets(PyObject*) {
 PyObject* update(PyObject* arguments) {
   const char* isa;
   int threads;
-  PyObject* requests;
-  checked(PyArg_ParseTuple(arguments, "siO!", &isa, &threads, &PyList_Type, &requests));
+  PyObject *tensor_class, *requests;
+  checked(PyArg_ParseTuple(arguments, "siOO!", &isa, &threads, &tensor_class, &PyList_Type, &requests));
   const Kernel& kernel = kernel_for(isa);
+  const TensorReader open(tensor_class);
   std::vector<Job> jobs;
   jobs.reserve(PyList_Size(requests));
   for (Py_ssize_t i = 0; i < PyList_Size(requests); ++i) {
-    const Request request = read_request(PyList_GetItem(requests, i));
+    const Request request = read_request(PyList_GetItem(requests, i), open);
     if (request.weights.size) jobs.push_back(make_job(kernel, request));
   }
   {
@@ -97,12 +118,13 @@ PyObject* update(PyObject* arguments) {
 PyObject* sums_of_squares(PyObject* arguments) {
   const char* isa;
   int threads, finite_only;
-  PyObject* capsules;
-  checked(PyArg_ParseTuple(arguments, "siO!p", &isa, &threads, &PyList_Type, &capsules, &finite_only));
+  PyObject *tensor_class, *items;
+  checked(PyArg_ParseTuple(arguments, "siOO!p", &isa, &threads, &tensor_class, &PyList_Type, &items, &finite_only));
   const Kernel& kernel = kernel_for(isa);
+  const TensorReader open(tensor_class);
   std::vector<Tensor> tensors;
-  for (Py_ssize_t i = 0; i < PyList_Size(capsules); ++i) {
-    tensors.push_back(read_floats(open_capsule(PyList_GetItem(capsules, i)), "a tensor"));
+  for (Py_ssize_t i = 0; i < PyList_Size(items); ++i) {
+    tensors.push_back(read_floats(open(PyList_GetItem(items, i)), "a tensor"));
   }
   std::vector<Sum> sums;
   {
@@ -127,9 +149,9 @@ PyObject* translating_errors(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_VARARGS, "Those that can run here, best first."},
-    {"update", translating_errors<update>, METH_VARARGS, "update(isa, threads, requests): one step, in place."},
+    {"update", translating_errors<update>, METH_VARARGS, "update(isa, threads, tensor_class, requests): one step, in place."},
     {"sum_squares", translating_errors<sums_of_squares>, METH_VARARGS,
-     "sum_squares(isa, threads, capsules, finite_only): a (sum, count) for each tensor."},
+     "sum_squares(isa, threads, tensor_class, tensors, finite_only): a (sum, count) for each tensor."},
     {},
 };
 

@@ -19,6 +19,13 @@ struct DLPackTensor {
   uint64_t byte_offset;
 };
 
+// The start of DLPackExchangeAPI, in major version 1.
+struct DLPackApi {
+  uint32_t major_version, minor_version;
+  void *earlier_api, *allocate, *export_managed, *import_managed;
+  int (*describe)(void* object, DLPackTensor* out);
+};
+
 struct Tensor {
   void* data;
   int64_t size;

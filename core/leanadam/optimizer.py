@@ -223,7 +223,7 @@ class Adam(torch.optim.Optimizer):
     @torch.no_grad()
     def _exported(self, for_dcp: bool) -> dict[Tensor, dict[str, Any]]:
         return {
-            member.param: export_entry(stored, member.param, slot.shard, self.state[member.param]["step"], for_dcp)
+            member.param: export_entry(stored, member.param, slot.shard, slot.step_tensor(), for_dcp)
             for member, slot, stored in self._states()
         }
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +23,8 @@ _SMALLEST_TENSOR = 4096
 _SMALLEST_VECTOR = 2**20
 # Shorter rows would spend too much on scales.
 _SHORTEST_ROW = 64
+
+_shared_layout = cache(Layout)
 
 
 class Storage(NamedTuple):
@@ -49,14 +53,25 @@ class Plan:
     def specs(self) -> tuple[TensorSpec, ...]:
         return self.moment_specs + self.weights.specs
 
+    @cached_property
+    def tensors_of(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        """Picks the declared tensors out of an entry, in order."""
+        return operator.itemgetter(*(spec.name for spec in self.specs))
+
+    @cached_property
+    def kernel(self) -> tuple[int, int, bool, int]:
+        """The plan as kernels take it."""
+        return self.format.id, self.weights.id, self.amsgrad, self.block_size
+
     def layout(self, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Layout:
         by_row = self.block_size > 1 and math.prod(shape[1:]) >= _SHORTEST_ROW
-        return Layout(local_shape, self.block_size, by_row)
+        return _shared_layout(local_shape, self.block_size, by_row)
 
     def nbytes(self, layout: Layout) -> int:
         return sum(spec.nbytes(layout) for spec in self.specs)
 
 
+@cache
 def make_plan(storage: Storage, shape: tuple[int, ...], dtype: torch.dtype, automatic: WeightMode) -> Plan:
     """`automatic` is the mode that `weights="auto"` stands for."""
     state_format: Format

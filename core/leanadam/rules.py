@@ -43,10 +43,7 @@ class Coefficients(NamedTuple):
     eps: float
     decay: float
     step_size: float
-
-    @property
-    def moves_weights(self) -> bool:
-        return self.step_size != 0 or self.decay != 1
+    moves_weights: bool
 
 
 def coefficients(options: Hyperparameters, step: int, clip: float) -> Coefficients:
@@ -67,6 +64,7 @@ def coefficients(options: Hyperparameters, step: int, clip: float) -> Coefficien
         eps=max(options.eps * second, _TINY),  # or 0 / 0 would move an element that never had a gradient
         decay=1 - options.lr * options.weight_decay if decoupled else 1.0,
         step_size=options.lr * second / first,
+        moves_weights=options.lr != 0,
     )
 
 

@@ -6,10 +6,10 @@ users clear it. A slot only remembers that an entry has been checked, and notice
 
 from __future__ import annotations
 
-import weakref
+from array import array
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -27,14 +27,14 @@ from leanadam.stored import Stored
 from leanadam.subclasses import is_subclass
 from leanadam.weights import WIDE
 
-Entry = dict[str, Any]
-State = MutableMapping[Tensor, Entry]
+State = MutableMapping[Tensor, dict[str, Any]]
 
 
 class Member(NamedTuple):
     """A parameter in its group."""
 
     param: Tensor
+    group_number: int
     options: GroupOptions
     position: int
     """Among all the optimizer's parameters. It becomes the stream id of new state."""
@@ -58,16 +58,16 @@ class Member(NamedTuple):
 def members(groups: Sequence[Mapping[str, Any]]) -> Iterator[Member]:
     """Every parameter once, even one that a group lists twice."""
     position = 0
-    for group in groups:
+    for group_number, group in enumerate(groups):
         options, names, seen = read_group(group), group.get("param_names"), set()
         for index, param in enumerate(group["params"]):
             if id(param) not in seen:
                 seen.add(id(param))
-                yield Member(param, options, position + index, names[index] if names else None)
+                yield Member(param, group_number, options, position + index, names[index] if names else None)
         position += len(group["params"])
 
 
-@dataclass
+@dataclass(slots=True, eq=False)
 class Slot:
     # What it was made from.
     storage: Storage
@@ -80,8 +80,8 @@ class Slot:
     backend: Backend
     subclass: bool
     stream: int
-    # Weak, so that state which the user takes out of the entry is freed.
-    checked: Sequence[tuple[str, Callable[[], object]]] = ()
+    # The memory of the entry's `step`. Counting through the tensor would cost more than a small parameter's update.
+    counter: array[int] = field(default_factory=lambda: array("q", [0]))
 
     def fits(self, member: Member) -> bool:
         param = member.param
@@ -92,14 +92,36 @@ class Slot:
             and self.shard.shape == param.shape
         )
 
-    def has_checked(self, entry: Entry) -> bool:
-        for name, reference in self.checked:
-            if entry.get(name, False) is not reference():
-                return False
-        return True
+    def step_tensor(self) -> Tensor:
+        return torch.frombuffer(self.counter, dtype=torch.int64).view(())
 
-    def stored(self, entry: Entry, seed: int) -> Stored:
-        return Stored(self.plan, self.layout, entry, seed, self.stream, entry["step"].item(), self.shard.first)
+    def stored(self, entry: Mapping[str, Any], seed: int) -> Stored:
+        return Stored(self.plan, self.layout, entry, seed, self.stream, self.counter[0], self.shard.first)
+
+
+def _unchecking(write: Callable[..., Any]) -> Any:
+    def method(self: Entry, *arguments: Any, **keywords: Any) -> Any:
+        self.slot = None
+        return write(self, *arguments, **keywords)
+
+    return method
+
+
+class Entry(dict[str, Any]):
+    """A parameter's entry in `optimizer.state`. It has a slot from when it is checked until someone writes to it."""
+
+    slot: Slot | None = None
+
+    __setitem__ = _unchecking(dict.__setitem__)
+    __delitem__ = _unchecking(dict.__delitem__)
+    __ior__ = _unchecking(dict.__ior__)
+    clear = _unchecking(dict.clear)
+    pop = _unchecking(dict.pop)
+    popitem = _unchecking(dict.popitem)
+    update = _unchecking(dict.update)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Intake(NamedTuple):
@@ -112,12 +134,11 @@ class Intake(NamedTuple):
 class Slots:
     def __init__(self, backends: Backends, placement: Placement) -> None:
         self._backends, self._placement = backends, placement
-        self._slots: dict[int, Slot] = {}
 
-    def find(self, member: Member, entry: Entry | None) -> Slot | Intake:
+    def find(self, member: Member, entry: Any) -> Slot | Intake:
         """The parameter's slot if its live entry is ready for a step, else what it takes to get there."""
-        slot = self._slots.get(id(member.param))
-        if not entry or slot is None or not slot.has_checked(entry):
+        slot = entry.slot if isinstance(entry, Entry) else None
+        if slot is None:
             return self.inspect(member, entry)
         if slot.fits(member):
             return slot
@@ -137,23 +158,20 @@ class Slots:
     def admit(self, member: Member, intake: Intake, state: State, copy: bool = False) -> Slot:
         """Gives the parameter its entry. With `copy`, no tensor is taken over unless it is already the entry's own."""
         slot, source = intake
-        entry = state.setdefault(member.param, {})
-        if source is not None and self._can_keep(source, slot) and (not copy or _same_memory(source, entry)):
+        if source is not None and self._can_keep(source, slot) and (not copy or _same_memory(source, state.get(member.param, {}))):
             stored = source
         else:
             if copy:
-                entry.clear()  # the old state goes before the new one comes
+                state.pop(member.param, None)  # the old state goes before the new one comes
             tensors = self._placement.allocate(slot.plan, slot.layout, slot.device)
             step = source.step if source else 0
             stored = Stored(slot.plan, slot.layout, tensors, member.options.seed, slot.stream, step, slot.shard.first)
             if source is not None:
                 convert(source, stored)
-        values = {"step": torch.tensor(stored.step, device="cpu")}
-        values.update({spec.name: stored.tensors[spec.name] for spec in slot.plan.specs})
-        entry.clear()
-        entry.update(values, **marks(stored))
-        slot.checked = [(name, weakref.ref(value)) for name, value in values.items()]
-        self._slots[id(member.param)] = slot
+        slot.counter[0] = stored.step
+        entry = state[member.param] = Entry(step=slot.step_tensor(), **marks(stored))
+        entry.update({spec.name: stored.tensors[spec.name] for spec in slot.plan.specs})
+        entry.slot = slot
         return slot
 
     def existing(self, member: Member, state: State) -> tuple[Slot, Stored] | None:
@@ -163,7 +181,7 @@ class Slots:
             return None
         found = self.find(member, entry)
         slot = self.admit(member, found, state) if isinstance(found, Intake) else found
-        return slot, slot.stored(entry, member.options.seed)
+        return slot, slot.stored(state[member.param], member.options.seed)
 
     def _intake(self, member: Member, shard: Shard, source: Stored | None, before: Storage | None = None) -> Intake:
         param, storage = member.param, member.options.storage
@@ -197,7 +215,7 @@ class Slots:
         )
 
 
-def _same_memory(source: Stored, entry: Entry) -> bool:
+def _same_memory(source: Stored, entry: Mapping[str, Any]) -> bool:
     return all(
         isinstance(live := entry.get(spec.name), Tensor) and live.is_set_to(source.tensors[spec.name])
         for spec in source.plan.specs

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,13 +14,12 @@ from torch import Tensor
 from leanadam import rules
 from leanadam.backends import Backend, Backends, Work
 from leanadam.norms import gradient_norm
+from leanadam.options import read_group
 from leanadam.placement import Placement
-from leanadam.plan import PARAMETER_DTYPES
+from leanadam.roster import Groups, Roster, with_gradients
 from leanadam.sharding import local
-from leanadam.slots import Intake, Member, Slots, State, members
-from leanadam.subclasses import is_subclass, plain
-
-Groups = Sequence[Mapping[str, Any]]
+from leanadam.slots import Slots, State
+from leanadam.subclasses import plain
 
 
 class Stepper:
@@ -34,9 +32,11 @@ class Stepper:
         self._max_grad_norm = max_grad_norm
         self._process_group = process_group
         self._pending_clip: tuple[float, float] | None = None
+        self._roster: Roster | None = None
 
     def clip_next_step(self, groups: Groups, max_norm: float) -> float:
-        norm = self._norm(*_with_gradients(groups))
+        pairs = list(with_gradients(groups))
+        norm = self._norm([member.param for member, _ in pairs], [grad for _, grad in pairs])
         self._pending_clip = norm, max_norm
         return norm
 
@@ -45,36 +45,39 @@ class Stepper:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, groups: Groups, state: State) -> None:
-        active, grads = _with_gradients(groups)
-        found = [self.slots.find(member, state.get(member.param)) for member in active]
-        clip = self._clip_factor(active, grads)
+        options = [read_group(group) for group in groups]
+        roster = self._roster
+        if roster is None or not roster.is_current(groups, options, state):
+            self._roster = None
+            roster = Roster(groups, options, state, self.slots)
+        params, grads, slots, group_numbers = roster.params, roster.grads(), roster.slots, roster.group_numbers
+
+        clip = self._clip_factor(params, grads)
         if clip is None:
             warnings.warn("leanadam skipped a step: the gradient norm is not finite.", RuntimeWarning, stacklevel=2)
             return
-        slots = [
-            self.slots.admit(member, slot, state) if isinstance(slot, Intake) else slot
-            for member, slot in zip(active, found, strict=True)
-        ]
+        if roster is not self._roster:
+            roster.admit(state, self.slots)
+            self._roster = roster
 
-        coefficients = functools.cache(rules.coefficients)
-        batches: dict[Backend, list[Work]] = defaultdict(list)
-        counters = []
-        for (param, options, _, _), grad, slot in zip(active, grads, slots, strict=True):
-            entry = state[param]
-            counters.append(entry["step"])
-            stored = slot.stored(entry, options.seed)
-            weights, grad = (local(param), local(grad, like=param)) if slot.shard.distributed else (param, grad)
-            work = Work(weights, grad, stored, coefficients(options.hyperparameters, stored.step + 1, clip))
-            if slot.subclass or is_subclass(grad):
-                self._update_subclass(slot.backend, work)
-            else:
-                batches[slot.backend].append(work)
-        for backend, batch in batches.items():
-            self._placement.update(backend, batch)
+        @functools.cache
+        def coefficients(group_number: int, step: int) -> rules.Coefficients:
+            return rules.coefficients(options[group_number].hyperparameters, step, clip)
 
-        if active:
-            torch._foreach_add_(counters, [torch.ones((), dtype=torch.int64, device="cpu")] * len(counters))
-            torch.autograd.graph.increment_version([member.param for member in active])
+        def work_for(index: int) -> Work:
+            param, grad, slot, number = params[index], grads[index], slots[index], group_numbers[index]
+            stored = slot.stored(state[param], options[number].seed)
+            if slot.shard.distributed:
+                param, grad = local(param), local(grad, like=param)
+            return Work(param, grad, stored, coefficients(number, stored.step + 1))
+
+        for index in roster.subclassed:
+            self._update_subclass(slots[index].backend, work_for(index))
+        for backend, batch in roster.batches.items():
+            self._placement.update(backend, map(work_for, batch))
+        for slot in slots:
+            slot.counter[0] += 1
+        torch.autograd.graph.increment_version(params)
 
     def _update_subclass(self, backend: Backend, work: Work) -> None:
         weights = plain(work.weights)
@@ -82,36 +85,14 @@ class Stepper:
         if weights is not work.weights and work.coefficients.moves_weights:
             work.weights.copy_(weights)
 
-    def _norm(self, active: Sequence[Member], grads: Sequence[Tensor]) -> float:
-        return gradient_norm([member.param for member in active], grads, self._backends, self._process_group)
+    def _norm(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float:
+        return gradient_norm(params, grads, self._backends, self._process_group)
 
-    def _clip_factor(self, active: Sequence[Member], grads: Sequence[Tensor]) -> float | None:
+    def _clip_factor(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float | None:
         """What gradients are multiplied by, or `None` to skip the step."""
         pending, self._pending_clip = self._pending_clip, None
         if pending is None and self._max_grad_norm is None:
             return 1.0
-        norm, limit = pending or (self._norm(active, grads), math.inf)
+        norm, limit = pending or (self._norm(params, grads), math.inf)
         limit = min(limit, self._max_grad_norm or math.inf)
         return min(limit / (norm + 1e-6), 1.0) if math.isfinite(norm) else None  # as torch's clip_grad_norm_
-
-
-def _with_gradients(groups: Groups) -> tuple[list[Member], list[Tensor]]:
-    active, grads = [], []
-    for member in members(groups):
-        grad = member.param.grad
-        if grad is None:
-            continue
-        if grad.layout is not torch.strided or grad.dtype not in PARAMETER_DTYPES or grad.shape != member.param.shape:
-            with member.named_in_errors():
-                raise RuntimeError(_gradient_fault(grad))
-        active.append(member)
-        grads.append(grad)
-    return active, grads
-
-
-def _gradient_fault(grad: Tensor) -> str:
-    if grad.layout is not torch.strided:
-        return "leanadam does not support sparse gradients: pass sparse=False, or give it to torch.optim.SparseAdam"
-    if grad.dtype not in PARAMETER_DTYPES:
-        return f"leanadam does not support {grad.dtype} gradients: use torch.optim, or torch.view_as_real if complex"
-    return f"its gradient has shape {tuple(grad.shape)}: set .grad to None after resizing a parameter"

@@ -16,6 +16,9 @@ from leanadam.choices import one_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+# Without this interface each tensor costs a capsule, which only many small tensors will notice.
+_TENSOR_CLASS = Tensor if "dlpack_exchange_api" in repr(getattr(Tensor, "__dlpack_c_exchange_api__", "")) else None
+
 
 class NativeBackend:
     """Raises ImportError if the kernel was not built or does not load."""
@@ -26,32 +29,18 @@ class NativeBackend:
         self.name = f"native ({self._isa})"
 
     def update(self, batch: Sequence[Work]) -> None:
-        self._kernel.update(self._isa, torch.get_num_threads(), [_job(work) for work in batch])
+        requests: list[tuple[Any, ...]] = [
+            (weights, grad, plan.tensors_of(tensors), *plan.kernel, layout.columns, seed, stream, step, first, scalars)
+            for weights, grad, (plan, layout, tensors, seed, stream, step, first), scalars in batch
+        ]
+        if _TENSOR_CLASS is None:
+            requests = [(to_dlpack(r[0]), to_dlpack(r[1]), tuple(map(to_dlpack, r[2])), *r[3:]) for r in requests]
+        self._kernel.update(self._isa, torch.get_num_threads(), _TENSOR_CLASS, requests)
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
-        capsules = [to_dlpack(tensor) for tensor in tensors]
-        sums = self._kernel.sum_squares(self._isa, torch.get_num_threads(), capsules, finite_only)
+        items = list(tensors if _TENSOR_CLASS else map(to_dlpack, tensors))
+        sums = self._kernel.sum_squares(self._isa, torch.get_num_threads(), _TENSOR_CLASS, items, finite_only)
         return torch.tensor(sums, dtype=torch.float64, device="cpu").view(-1, 2)
-
-
-def _job(work: Work) -> tuple[Any, ...]:
-    weights, grad, (plan, layout, tensors, seed, stream, step, first), coefficients = work
-    return (
-        to_dlpack(weights),
-        to_dlpack(grad),
-        [to_dlpack(tensors[spec.name]) for spec in plan.specs],
-        plan.format.id,
-        plan.weights.id,
-        plan.amsgrad,
-        plan.block_size,
-        layout.columns,
-        seed,
-        stream,
-        step,
-        first,
-        coefficients.moves_weights,
-        coefficients,
-    )
 
 
 def _choose_isa(runnable: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from leanadam.plan import Plan
 from leanadam.stored import TILE
 from leanadam.strided import copy_to_range
 from leanadam.weights import STOCHASTIC
+
+_BATCH = 100  # tensors a call: few enough that their descriptions stay in cache, and die before a garbage collection
 
 
 class Placement:
@@ -25,13 +27,16 @@ class Placement:
         """Whether `tensor` can stay where it is, as state of a parameter on `device`."""
         return tensor.device == device and tensor.is_contiguous()
 
-    def update(self, backend: Backend, batch: Sequence[Work]) -> None:
+    def update(self, backend: Backend, batch: Iterable[Work]) -> None:
         ready = []
         for work in batch:
             if work.weights.is_contiguous() and work.grad.is_contiguous() and not _needs_narrowing(work):
                 ready.append(work)
             else:
                 _update_through_copies(backend, work)
+            if len(ready) == _BATCH:
+                backend.update(ready)
+                ready = []
         backend.update(ready)
 
 

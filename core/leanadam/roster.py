@@ -1,0 +1,100 @@
+"""The parameters that take part in a step, checked once and then only compared.
+
+With thousands of small tensors, as under LoRA, checking each in Python takes longer than updating it. So a step asks
+whether anything that was checked has changed, in loops that run in C, and checks afresh only if it has.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanadam.backends import Backend
+from leanadam.options import GroupOptions
+from leanadam.plan import PARAMETER_DTYPES
+from leanadam.sharding import local
+from leanadam.slots import Intake, Member, Slot, Slots, State, members
+from leanadam.subclasses import is_subclass
+
+Groups = Sequence[Mapping[str, Any]]
+
+_grad: Callable[[Tensor], Tensor] = operator.attrgetter("grad")
+_traits = operator.attrgetter("dtype", "device", "shape", "grad.layout")  # torch holds a gradient to the first three
+
+
+def with_gradients(groups: Groups) -> Iterator[tuple[Member, Tensor]]:
+    """Refuses a gradient that no backend can take."""
+    for member in members(groups):
+        grad = member.param.grad
+        if grad is None:
+            continue
+        if grad.layout is not torch.strided or grad.dtype not in PARAMETER_DTYPES or grad.shape != member.param.shape:
+            with member.named_in_errors():
+                raise RuntimeError(_gradient_fault(grad))
+        yield member, grad
+
+
+class Roster:
+    """Making one raises every refusal and changes nothing. It holds on to no gradient and no state."""
+
+    def __init__(self, groups: Groups, options: Sequence[GroupOptions], state: State, slots: Slots) -> None:
+        self.params: list[Tensor] = []
+        self.slots: list[Slot] = []
+        self.group_numbers: list[int] = []
+        self.batches: dict[Backend, list[int]] = defaultdict(list)
+        self.subclassed: list[int] = []
+        self._intakes: list[tuple[Member, Intake]] = []
+        for index, (member, grad) in enumerate(with_gradients(groups)):
+            slot = slots.find(member, state.get(member.param))
+            if isinstance(slot, Intake):
+                self._intakes.append((member, slot))
+                slot = slot.slot
+            self.params.append(member.param)
+            self.slots.append(slot)
+            self.group_numbers.append(member.group_number)
+            (self.subclassed if slot.subclass or is_subclass(local(grad)) else self.batches[slot.backend]).append(index)
+        self._outline = _outline(groups, options)
+        self._traits = list(map(_traits, self.params))
+        self._entries: list[object] = []
+
+    def admit(self, state: State, slots: Slots) -> None:
+        """Allocates or converts whatever state needs it."""
+        while self._intakes:  # popped, so that state which is being converted is freed as it goes
+            slots.admit(*self._intakes.pop(), state)
+        self._entries = _entries(state)
+
+    def grads(self) -> list[Tensor]:
+        return list(map(_grad, self.params))
+
+    def is_current(self, groups: Groups, options: Sequence[GroupOptions], state: State) -> bool:
+        return (
+            _outline(groups, options) == self._outline
+            and all(map(operator.eq, map(_traits, self.params), self._traits))
+            and _entries(state) == self._entries
+        )
+
+
+def _entries(state: State) -> list[object]:
+    return [*map(id, state), *map(getattr, state.values(), repeat("slot"), repeat(None))]
+
+
+def _outline(groups: Groups, options: Sequence[GroupOptions]) -> list[object]:
+    """Which parameters there are, how they are stored, and which have what kind of gradient."""
+    return [
+        (each.storage, list(map(id, group["params"])), list(map(type, map(_grad, group["params"]))))
+        for group, each in zip(groups, options, strict=True)
+    ]
+
+
+def _gradient_fault(grad: Tensor) -> str:
+    if grad.layout is not torch.strided:
+        return "leanadam does not support sparse gradients: pass sparse=False, or give it to torch.optim.SparseAdam"
+    if grad.dtype not in PARAMETER_DTYPES:
+        return f"leanadam does not support {grad.dtype} gradients: use torch.optim, or torch.view_as_real if complex"
+    return f"its gradient has shape {tuple(grad.shape)}: set .grad to None after resizing a parameter"
