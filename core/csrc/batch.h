@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -14,7 +15,7 @@ constexpr int kTaskSize = 1 << 16;
 
 struct Request {
   Tensor weights, grad;
-  Tensor state[kMostStateTensors + 1];  // the format's tensors, then the weight mode's
+  Tensor state[kMostStateTensors + 2];  // the format's tensors, the weight mode's, and spare room for pages
   int state_count, format, mode, amsgrad, block_size, moves_weights;
   long long columns, seed, stream, step, first;
   Coefficients coefficients;
@@ -31,8 +32,22 @@ const Entry* find_entry(const Entry* entries, int count, Matches matches, const 
 
 inline void* checked_state(const Tensor& tensor, const TensorSpec& spec, int64_t elements, int64_t blocks) {
   require(tensor.dtype == spec.dtype, "a state tensor", "wrong dtype");
-  require(tensor.size == (spec.per == Per::Element ? elements : blocks) * spec.width, "a state tensor", "wrong size");
+  require(spec.per == Per::Page || tensor.size == (spec.per == Per::Element ? elements : blocks) * spec.width, "a state tensor", "wrong size");
   return tensor.data;
+}
+
+inline void take_pages(Job& job, const Request& request, int count) {
+  const Tensor& spare = request.state[request.state_count - 1];
+  const int64_t room = spare.size / 3;
+  require(spare.dtype == Dtype::U8 && room >= ceil_div(job.size, kChunk) * (kHeaderBytes + kChunk) + 8, "the spare room",
+          "too small");
+  for (int i = 0, moment = 0; i < count; ++i) {
+    if (job.format->tensors[i].per != Per::Page) continue;
+    const Tensor& page = request.state[i];
+    require(job.format->page_is_whole((const uint8_t*)page.data, page.size, job.size), "a page", "it is damaged");
+    job.pages[moment] = {page.size, (uint8_t*)spare.data + moment * room, 0};
+    ++moment;
+  }
 }
 
 // `request` is not empty.
@@ -60,9 +75,11 @@ inline Job make_job(const Kernel& kernel, const Request& request) {
   const int64_t blocks = job.size / job.columns * job.blocks_per_row;
   const int count = request.amsgrad ? job.format->count_with_amsgrad : job.format->count;
   const bool has_extra = job.mode->extra.width > 0;
-  require(request.state_count == count + has_extra, "the state", "wrong number of tensors");
+  const bool has_pages = job.format->page_is_whole;
+  require(request.state_count == count + has_extra + has_pages, "the state", "wrong number of tensors");
   for (int i = 0; i < count; ++i) job.state[i] = checked_state(request.state[i], job.format->tensors[i], job.size, blocks);
   if (has_extra) job.extra = checked_state(request.state[count], job.mode->extra, job.size, blocks);
+  if (has_pages) take_pages(job, request, count);
 
   job.weights = request.weights.data;
   job.grad = request.grad.data;
@@ -74,7 +91,7 @@ inline Job make_job(const Kernel& kernel, const Request& request) {
   return job;
 }
 
-inline bool weights_overlap(const std::vector<Job>& jobs) {
+inline bool weights_overlap(std::span<const Job> jobs) {
   std::vector<std::pair<uintptr_t, uintptr_t>> spans;
   for (const Job& job : jobs) {
     const uintptr_t start = uintptr_t(job.weights);
@@ -91,9 +108,9 @@ inline void prefetch_start(const Job& job) {
   }
 }
 
-inline void run_jobs(const std::vector<Job>& jobs, int threads) {
+inline void run_jobs(std::span<const Job> jobs, int threads) {
   if (weights_overlap(jobs)) {  // parameters that share memory take their steps in turn, as in torch
-    for (const Job& job : jobs) run_jobs({job}, threads);
+    for (const Job& job : jobs) run_jobs({&job, 1}, threads);
     return;
   }
   // A task is a stretch of one tensor, or several small tensors: each then arrives in cache during the one before.
@@ -106,8 +123,9 @@ inline void run_jobs(const std::vector<Job>& jobs, int threads) {
   int64_t room = 0;
   for (const Job& job : jobs) {
     const int64_t strips = job.size / job.columns * job.strips_per_row, strip_size = job.size / strips;
-    // The cap on stretches keeps this list small for any tensor.
-    const int64_t stride = std::max(ceil_div(kTaskSize, strip_size), strips / (16 * std::max(threads, 1)));
+    // A page can only be read in order. Otherwise, the cap on stretches keeps this list small for any tensor.
+    const int64_t share = job.format->page_is_whole ? strips : strips / (16 * std::max(threads, 1));
+    const int64_t stride = std::max(ceil_div(kTaskSize, strip_size), share);
     for (int64_t first = 0; first < strips; first += stride) {
       if (room <= 0) task_starts.push_back(stretches.size()), room = kTaskSize;
       stretches.push_back({&job, first, std::min(first + stride, strips)});

@@ -12,6 +12,13 @@ constexpr int32_t kOne = 0x3F800000, kInfinity = 0x7F800000, kMagnitude = 0x7FFF
 constexpr int32_t power_of_two_bits(int exponent) { return kOne + exponent * (1 << 23); }
 INLINE Floats abs(Floats x) { return from_bits(to_bits(x) & kMagnitude); }
 INLINE Floats with_sign_of(Floats magnitude, Ints sign) { return from_bits(to_bits(magnitude) | (sign & kSign)); }
+
+// `x` where `values` is positive and finite, and zero elsewhere. The addition lets one comparison test both.
+template <class Vector>
+INLINE Vector where_positive(Floats values, Vector x) {
+  return wrapping_add(to_bits(values), splat(kMagnitude)) < INT32_MIN + kInfinity - 1 ? x : Vector{};
+}
+
 // Adding to a NaN's pattern could turn it into a number, so it is replaced by one that is safe to add to.
 INLINE Ints add_to_bits(Floats x, Ints addend) { return x == x ? wrapping_add(to_bits(x), addend) : splat(0x7FC00000); }
 
@@ -19,34 +26,35 @@ INLINE Ints add_to_bits(Floats x, Ints addend) { return x == x ? wrapping_add(to
 INLINE Ints round_to_bf16(Floats x, Ints noise) { return add_to_bits(x, noise); }
 INLINE Ints round_to_bf16(Floats x) { return round_to_bf16(x, ((to_bits(x) >> 16) & 1) + 0x7FFF); }
 
-// A float with subnormals and no special values, such as the finite part of fp16.
+// A narrow IEEE-style float, subnormals included. `noise` has `kDropped` bits.
 template <int kExponentBits, int kMantissaBits>
 struct SmallFloat {
-  static constexpr int kDropped = 23 - kMantissaBits, kSignShift = 31 - kExponentBits - kMantissaBits;
-  static constexpr int32_t kLeastNormal = power_of_two_bits(2 - (1 << (kExponentBits - 1)));
-  static constexpr int32_t kRebias = kLeastNormal - (1 << 23);
+  static constexpr int kDropped = 23 - kMantissaBits, kSignBit = kExponentBits + kMantissaBits;
+  static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+  static constexpr int32_t kLeastNormal = power_of_two_bits(1 - kBias), kRebias = power_of_two_bits(-kBias);
+  static constexpr double kGreatest = (2 - 1.0 / (1 << kMantissaBits)) * (1 << kBias);
 
-  static INLINE Floats decode(Ints codes) {
-    const Ints fields = (codes & ((1 << (kExponentBits + kMantissaBits)) - 1)) << kDropped;
-    const Floats subnormal = from_bits(fields + kLeastNormal) - from_bits(kLeastNormal);
-    return with_sign_of(fields < (1 << 23) ? subnormal : from_bits(fields + kRebias), shift_left(codes, kSignShift));
-  }
-
-  // Rounds stochastically, given 16 random bits. The result is still fp32.
   static INLINE Floats round(Floats x, Ints noise) {
-    const Floats lift = abs(x) < from_bits(kLeastNormal) ? from_bits(splat(kLeastNormal)) : Floats{};
-    const Ints rounded = add_to_bits(abs(x) + lift, widen(noise)) & -(1 << kDropped);
-    return with_sign_of(from_bits(rounded) - lift, to_bits(x));
+    return x == x ? unfold(wrapping_add(fold(x), noise) & -(1 << kDropped), to_bits(x)) : x;
+  }
+  static INLINE Ints encode(Floats x, Ints noise) {
+    return (wrapping_add(fold(x) - kRebias, noise) >> kDropped) | ((to_bits(x) >> 31) & (1 << kSignBit));
+  }
+  static INLINE Floats decode(Ints codes) {
+    return unfold(((codes & ((1 << kSignBit) - 1)) << kDropped) + kRebias, shift_left(codes, 31 - kSignBit));
   }
 
-  static INLINE Ints widen(Ints noise) {
-    if constexpr (kDropped >= 16) return noise << (kDropped - 16);
-    else return noise >> (16 - kDropped);
+ private:
+  // Magnitudes order as their patterns do.
+  static INLINE Ints fold(Floats x) { return greatest(to_bits(abs(x)), to_bits((abs(x) + from_bits(kLeastNormal)) * 0.5f)); }
+  static INLINE Floats unfold(Ints bits, Ints sign) {
+    const Floats folded = from_bits(bits);
+    return with_sign_of(from_bits(least(bits, to_bits(folded + folded - from_bits(kLeastNormal)))), sign);
   }
 };
 using Half = SmallFloat<5, 10>;
 
-// The three element types of weights and gradients. A store rounds to nearest.
+// The three element types of weights and gradients. A 16-bit `write` rounds to nearest, and returns what it wrote.
 
 struct F32 {
   using Element = float;
@@ -58,9 +66,14 @@ struct F32 {
 struct BF16 {
   using Element = uint16_t;
   static constexpr Dtype kDtype = Dtype::BF16;
+  static constexpr int32_t kLeastNormal = power_of_two_bits(-126), kEpsilon = power_of_two_bits(-7);
   static INLINE Floats read(const uint16_t* p, auto lanes) { return from_bits(shift_left(load(p, lanes), 16)); }
   static INLINE void write_bits(uint16_t* p, Ints bits, auto lanes) { store(p, shift_right(bits, 16), lanes); }
-  static INLINE void write(uint16_t* p, Floats x, auto lanes) { write_bits(p, round_to_bf16(x), lanes); }
+  static INLINE Floats write(uint16_t* p, Floats x, auto lanes) {
+    const Ints bits = round_to_bf16(x);
+    write_bits(p, bits, lanes);
+    return from_bits(bits & ~0xFFFF);
+  }
   static INLINE void write_stochastic(uint16_t* p, Floats x, Ints noise, auto lanes) {
     write_bits(p, round_to_bf16(x, noise), lanes);
   }
@@ -85,20 +98,22 @@ INLINE void store_fp16(uint16_t* p, Floats x) {
 struct F16 {
   using Element = uint16_t;
   static constexpr Dtype kDtype = Dtype::F16;
+  static constexpr int32_t kLeastNormal = Half::kLeastNormal, kEpsilon = power_of_two_bits(-10);
   static INLINE Floats read(const uint16_t* p, All) { return load_fp16(p); }
   static INLINE Floats read(const uint16_t* p, int lanes) {
     uint16_t padded[kLanes] = {};
     std::memcpy(padded, p, 2 * lanes);
     return load_fp16(padded);
   }
-  static INLINE void write(uint16_t* p, Floats x, All) { store_fp16(p, x); }
-  static INLINE void write(uint16_t* p, Floats x, int lanes) {
+  static INLINE Floats write(uint16_t* p, Floats x, All) { return store_fp16(p, x), load_fp16(p); }
+  static INLINE Floats write(uint16_t* p, Floats x, int lanes) {
     uint16_t padded[kLanes];
     store_fp16(padded, x);
     std::memcpy(p, padded, 2 * lanes);
+    return load_fp16(padded);
   }
   static INLINE void write_stochastic(uint16_t* p, Floats x, Ints noise, auto lanes) {
-    write(p, Half::round(x, noise), lanes);
+    write(p, Half::round(x, noise & ((1 << Half::kDropped) - 1)), lanes);
   }
 };
 

@@ -9,7 +9,8 @@ enum class Dtype { F32, BF16, F16, U8, I32, Other };
 constexpr int kFloatDtypes = 3;
 
 constexpr int kSmallestBlock = 32, kLargestBlock = 2048;
-constexpr int kMostStateTensors = 6;
+constexpr int kMostStateTensors = 9;
+constexpr int kChunk = 256, kHeaderBytes = 8;  // of a page
 
 // As in rules.py.
 struct Coefficients {
@@ -17,7 +18,7 @@ struct Coefficients {
 };
 
 // As TensorSpec in layout.py.
-enum class Per { Element, Block };
+enum class Per { Element, Block, Page };
 struct TensorSpec {
   Dtype dtype;
   Per per;
@@ -34,6 +35,7 @@ struct Format {
   int count, count_with_amsgrad;
   TensorSpec tensors[kMostStateTensors];
   void (*update_strips)(const Job&, int64_t first, int64_t stop);
+  bool (*page_is_whole)(const uint8_t* page, int64_t length, int64_t size) = nullptr;  // if it has pages
 };
 
 struct WeightMode {
@@ -42,6 +44,13 @@ struct WeightMode {
   TensorSpec extra;
   void (*read)(const Job&, const Strip&, float* values);
   void (*move)(const Job&, const Strip&);
+};
+
+// A page is rewritten into spare room, since its length changes.
+struct Page {
+  int64_t length;
+  uint8_t* spare;
+  mutable int64_t new_length;
 };
 
 // One parameter's step, with every size checked. It is cut into strips: whole blocks of one row, that fit in L1.
@@ -53,6 +62,7 @@ struct Job {
   Dtype grad_dtype;
   void* state[kMostStateTensors];
   void* extra;
+  Page pages[3];
   bool amsgrad, moves_weights;
   int64_t size, columns, blocks_per_row, strips_per_row;
   int block_size, strip_size;

@@ -68,7 +68,7 @@ Request read_request(PyObject* tuple, const TensorReader& open) {
                            &c.beta2, &c.second_gain, &c.eps, &c.decay, &c.step_size, &request.moves_weights));
   request.weights = read_floats(open(weights), "a parameter");
   request.grad = read_floats(open(grad), "a gradient");
-  require(PyTuple_Size(state) <= kMostStateTensors + 1, "the state", "wrong number of tensors");
+  require(PyTuple_Size(state) <= kMostStateTensors + 2, "the state", "wrong number of tensors");
   request.state_count = int(PyTuple_Size(state));
   for (int i = 0; i < request.state_count; ++i) {
     request.state[i] = read_tensor(open(PyTuple_GetItem(state, i)), "a state tensor");
@@ -112,7 +112,11 @@ PyObject* update(PyObject* arguments) {
     WithoutGil released;
     run_jobs(jobs, threads);
   }
-  return Py_BuildValue("");
+  std::erase_if(jobs, [](const Job& job) { return !job.format->page_is_whole; });
+  return list_of(jobs, [](const Job& job) {
+    return Py_BuildValue("nnn", Py_ssize_t(job.pages[0].new_length), Py_ssize_t(job.pages[1].new_length),
+                         Py_ssize_t(job.pages[2].new_length));
+  });
 }
 
 PyObject* sums_of_squares(PyObject* arguments) {
@@ -149,7 +153,7 @@ PyObject* translating_errors(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_VARARGS, "Those that can run here, best first."},
-    {"update", translating_errors<update>, METH_VARARGS, "update(isa, threads, tensor_class, requests): one step, in place."},
+    {"update", translating_errors<update>, METH_VARARGS, "update(isa, threads, tensor_class, requests): one step, in place. Returns the lengths of rewritten pages."},
     {"sum_squares", translating_errors<sums_of_squares>, METH_VARARGS,
      "sum_squares(isa, threads, tensor_class, tensors, finite_only): a (sum, count) for each tensor."},
     {},

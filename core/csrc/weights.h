@@ -33,5 +33,45 @@ struct Stochastic : Nearest<Type> {
   }
 };
 
+template <class Type>
+struct Kahan : Nearest<Type> {
+  static constexpr TensorSpec kExtra{Dtype::BF16, Per::Element, 1};
+
+  uint16_t* errors;
+
+  Kahan(const Job& job, int64_t start) : Nearest<Type>(job, start), errors((uint16_t*)job.extra + start) {}
+  INLINE Floats read(int i, auto lanes) const {
+    prefetch(errors + i);
+    const Floats weights = Nearest<Type>::read(i, lanes), error = BF16::read(errors + i, lanes);
+    // Scaled up, not down, so that no subnormal arises under a zero weight.
+    const Floats binade = from_bits(greatest(to_bits(weights) & kInfinity, splat(Type::kLeastNormal)));
+    return abs(error) * (2 / from_bits(Type::kEpsilon)) <= binade ? weights + error : weights;
+  }
+  INLINE void write(int i, Floats x, Noise& noise, auto lanes) const {
+    BF16::write_stochastic(errors + i, x - Type::write(this->weights + i, x, lanes), noise.next(16), lanes);
+  }
+};
+
+template <class Unsigned>
+struct Remainder : Nearest<BF16> {
+  static constexpr TensorSpec kExtra{Dtype::U8, Per::Element, sizeof(Unsigned)};
+  static constexpr int kBits = 8 * sizeof(Unsigned), kDropped = 16 - kBits;
+
+  Unsigned* remainders;
+
+  Remainder(const Job& job, int64_t start) : Nearest(job, start), remainders((Unsigned*)job.extra + start) {}
+  INLINE Floats read(int i, auto lanes) const {
+    prefetch(remainders + i);
+    const Floats weights = Nearest::read(i, lanes);
+    const Ints remainder = shift_left(load(remainders + i, lanes), 32 - kBits) >> 16;
+    return from_bits(to_bits(weights) + where_positive(abs(weights), remainder));
+  }
+  INLINE void write(int i, Floats x, Noise& noise, auto lanes) const {
+    const Ints bits = add_to_bits(x, kDropped ? noise.next(kDropped) : Ints{});
+    BF16::write_bits(weights + i, bits + 0x8000, lanes);
+    store(remainders + i, (bits >> kDropped) & ((1 << kBits) - 1), lanes);
+  }
+};
+
 }  // namespace
 }  // namespace leanadam

@@ -1,22 +1,11 @@
 """Memory-efficient Adam optimizers for PyTorch. The names exported here are the public ones."""
 
-from leanadam.config import Adam8bitConfig, AdamConfig, AdamW8bitConfig, AdamWConfig
+from leanadam.config import AdamConfig, Adam4bitConfig, Adam8bitConfig, AdamFp8Config, AdamWConfig, AdamW4bitConfig, AdamW8bitConfig, AdamWCompressedConfig, AdamWFp8Config, AdamWScaleConfig
 from leanadam.memory import MemoryReport
 from leanadam.optimizer import Adam, AdamW
-from leanadam.presets import Adam8bit, AdamW8bit
+from leanadam.presets import Adam4bit, Adam8bit, AdamFp8, AdamW4bit, AdamW8bit, AdamWCompressed, AdamWFp8, AdamWScale
 from leanadam.variants import VARIANTS
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "VARIANTS",
-    "Adam",
-    "Adam8bit",
-    "Adam8bitConfig",
-    "AdamConfig",
-    "AdamW",
-    "AdamW8bit",
-    "AdamW8bitConfig",
-    "AdamWConfig",
-    "MemoryReport",
-]
+__all__ = ['VARIANTS', 'Adam', 'Adam4bit', 'Adam4bitConfig', 'Adam8bit', 'Adam8bitConfig', 'AdamConfig', 'AdamFp8', 'AdamFp8Config', 'AdamW', 'AdamW4bit', 'AdamW4bitConfig', 'AdamW8bit', 'AdamW8bitConfig', 'AdamWCompressed', 'AdamWCompressedConfig', 'AdamWConfig', 'AdamWFp8', 'AdamWFp8Config', 'AdamWScale', 'AdamWScaleConfig', 'MemoryReport']

@@ -6,7 +6,7 @@ import dataclasses
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Self
@@ -28,7 +28,6 @@ class Config:
     weight_decay: float = 1e-2
     amsgrad: bool = False
     maximize: bool = False
-    bias_correction: bool = True
     weights: WeightsName = "auto"
     block_size: int | None = None
     seed: int = 0
@@ -66,6 +65,7 @@ class Config:
 class AdamWConfig(Config):
     optimizer_class = optimizer.AdamW
     state: StateName = "fp32"
+    bias_correction: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +73,14 @@ class AdamConfig(Config):
     optimizer_class = optimizer.Adam
     weight_decay: float = 0.0
     state: StateName = "fp32"
+    bias_correction: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class _LowBitConfig(Config):
     block_size: int | None = 256
     bf16_stochastic_round: bool | None = None
+    bias_correction: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,3 +92,45 @@ class AdamW8bitConfig(_LowBitConfig):
 class Adam8bitConfig(_LowBitConfig):
     optimizer_class = presets.Adam8bit
     weight_decay: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW4bitConfig(_LowBitConfig):
+    optimizer_class = presets.AdamW4bit
+    block_size: int | None = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam4bitConfig(_LowBitConfig):
+    optimizer_class = presets.Adam4bit
+    weight_decay: float = 0.0
+    block_size: int | None = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamWFp8Config(_LowBitConfig):
+    optimizer_class = presets.AdamWFp8
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamFp8Config(_LowBitConfig):
+    optimizer_class = presets.AdamFp8
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamWCompressedConfig(Config):
+    optimizer_class = presets.AdamWCompressed
+    state: Literal["lossless", "lossless_bf16"] | None = None
+    bias_correction: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamWScaleConfig(Config):
+    optimizer_class = presets.AdamWScale
+    eps: float = 1e-6
+    weight_decay: float = 0.0
+    kahan_sum: bool = False
+    correct_bias: bool = True
+    use_state_dtype: str | None = None
+    state: StateName | None = None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 ONE = 0x3F800000
 INFINITY = 0x7F800000
-MAGNITUDE = 0x7FFFFFFF
 SIGN = -0x80000000
 
 
@@ -35,16 +37,58 @@ def tamed_bits(values: Tensor) -> Tensor:
 
 
 def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:
-    """Rounds stochastically, given 16 random bits an element."""
-    return bf16_from_bits(tamed_bits(values) + noise)
+    """Rounds stochastically, by the low 16 bits of `noise`."""
+    return bf16_from_bits(tamed_bits(values) + (noise & 0xFFFF))
 
 
-def round_to_grid(values: Tensor, noise: Tensor, mantissa_bits: int, least_normal: float) -> Tensor:
-    """Rounds stochastically onto the values of a narrower float, subnormals included. The result is still fp32."""
-    dropped = 23 - mantissa_bits
-    noise = noise << (dropped - 16) if dropped >= 16 else noise >> (16 - dropped)
-    magnitude = values.abs()
-    # The lowest normal binade has the subnormals' spacing, so they are rounded up there.
-    lift = (magnitude < least_normal) * least_normal
-    rounded = from_bits((tamed_bits(magnitude + lift) + noise) & -(1 << dropped)) - lift
-    return from_bits(to_bits(rounded) | (to_bits(values) & SIGN))
+@dataclass(frozen=True)
+class SmallFloat:
+    """A narrow IEEE-style float, subnormals included, rounded to stochastically by the low bits of `noise`.
+
+    Subnormals are as evenly spaced as the lowest normal values. Averaging a magnitude with the least normal value moves
+    them into the binade below it, where they have the bit patterns of their codes.
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+
+    @property
+    def _least_normal(self) -> float:
+        return math.ldexp(1, 2 - 2 ** (self.exponent_bits - 1))
+
+    @property
+    def _dropped(self) -> int:
+        return 23 - self.mantissa_bits
+
+    @property
+    def _rebias(self) -> int:
+        return (128 - 2 ** (self.exponent_bits - 1)) << 23
+
+    @property
+    def _sign_bit(self) -> int:
+        return self.exponent_bits + self.mantissa_bits
+
+    def round(self, values: Tensor, noise: Tensor) -> Tensor:
+        """The result is still fp32, so that a cast can deal with overflow."""
+        return self._unfold(self._fold(values, noise) & -(1 << self._dropped), to_bits(values))
+
+    def encode(self, values: Tensor, noise: Tensor) -> Tensor:
+        """The codes of values within range."""
+        sign = (to_bits(values) >> (31 - self._sign_bit)) & (1 << self._sign_bit)
+        return ((self._fold(values, noise) - self._rebias) >> self._dropped) | sign
+
+    def decode(self, codes: Tensor) -> Tensor:
+        fields = (codes & (2**self._sign_bit - 1)) << self._dropped
+        return self._unfold(fields + self._rebias, codes << (31 - self._sign_bit))
+
+    def _fold(self, values: Tensor, noise: Tensor) -> Tensor:
+        magnitude = values.abs()
+        folded = torch.maximum(magnitude, (magnitude + self._least_normal) * 0.5)
+        return tamed_bits(folded) + (noise & (2**self._dropped - 1))
+
+    def _unfold(self, bits: Tensor, sign: Tensor) -> Tensor:
+        folded = from_bits(bits)
+        return from_bits(to_bits(torch.minimum(folded, folded + folded - self._least_normal)) | (sign & SIGN))
+
+
+HALF = SmallFloat(5, 10)

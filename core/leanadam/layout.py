@@ -7,13 +7,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
+
+
+CHUNK, HEADER_BYTES = 256, 8
+"""A page has a header for each chunk of elements, and then at most a byte for each element of a chunk."""
+
+
+def longest_page(size: int) -> int:
+    return ceil_div(size, CHUNK) * (HEADER_BYTES + CHUNK)
 
 
 class Tile(NamedTuple):
@@ -87,6 +95,8 @@ class Layout:
 class Per(enum.Enum):
     ELEMENT = enum.auto()
     BLOCK = enum.auto()
+    PAGE = enum.auto()
+    """A list with a uint8 tensor for each block, whose length depends on its values."""
 
 
 @dataclass(frozen=True)
@@ -109,9 +119,18 @@ class TensorSpec:
         return outer if self.width == 1 else (*outer, self.width)
 
     def nbytes(self, layout: Layout) -> int:
+        """For pages, an upper bound."""
+        if self.per is Per.PAGE:
+            return longest_page(layout.size)
         return math.prod(self.shape(layout)) * self.dtype.itemsize
 
+    def zeros(self, layout: Layout, device: torch.device) -> Any:
+        if self.per is not Per.PAGE:
+            return torch.zeros(self.shape(layout), dtype=self.dtype, device=device)
+        lengths = (ceil_div(tile.size, CHUNK) * HEADER_BYTES for tile in layout.tiles(layout.block_size))
+        return [torch.zeros(length, dtype=self.dtype, device=device) for length in lengths]
+
     def span(self, tile: Tile) -> tuple[int, int]:
-        """The tile's part of the flattened tensor."""
+        """The tile's part of the flattened tensor, or of the list of pages."""
         start, stop = (tile.start, tile.stop) if self.per is Per.ELEMENT else (tile.first_block, tile.stop_block)
         return start * self.width, stop * self.width

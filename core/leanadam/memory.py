@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from leanadam.slots import Slot
+from leanadam.stored import Stored, tensors_in
 
 _COUNTER_BYTES = 8
 
@@ -36,7 +37,8 @@ class MemoryReport:
 
     tensors: tuple[TensorReport, ...] = field(repr=False)
     allocated: bool
-    """False before the first step, when the report says what the trainable parameters will get."""
+    """False before the first step, when the report says what the trainable parameters will get: for lossless
+    state, at most."""
 
     @property
     def state_bytes(self) -> int:
@@ -73,8 +75,12 @@ class MemoryReport:
         return "\n".join(lines)
 
 
-def report_tensor(name: str, slot: Slot) -> TensorReport:
-    size = slot.plan.nbytes(slot.layout)
+def report_tensor(name: str, slot: Slot, stored: Stored | None) -> TensorReport:
+    """With no state yet, the figures are the declared ones."""
+    if stored is None:
+        size = sum(spec.nbytes(slot.layout) for spec in slot.plan.specs)
+    else:
+        size = sum(tensor.nbytes for spec in slot.plan.specs for tensor in tensors_in(stored.tensors[spec.name]))
     on_device = 0 if slot.device.type == "cpu" else size
     return TensorReport(
         name=name,

@@ -25,6 +25,12 @@ def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor], backends: B
     return math.sqrt(total)
 
 
+def root_mean_squares(params: Sequence[Tensor], backends: Backends) -> list[float]:
+    """Of each parameter's finite weights."""
+    squares, counts = _sum_squares(params, params, backends, finite_only=True).unbind(1)
+    return [math.sqrt(mean) for mean in (squares / counts.clamp(min=1)).tolist()]
+
+
 def _device_of(process_group: Any) -> torch.device:
     if torch.distributed.get_backend(process_group) == "gloo":
         return torch.device("cpu")

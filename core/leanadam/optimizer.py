@@ -146,12 +146,11 @@ class Adam(torch.optim.Optimizer):
 
     def memory(self) -> MemoryReport:
         """What the state takes, and where. Before the first step: what it will take."""
-        slots = [(member, slot) for member, slot, _ in self._states()]
-        allocated = bool(slots)
-        if not allocated:
-            trainable = (member for member in members(self.param_groups) if member.param.requires_grad)
-            slots = [(member, self._stepper.slots.inspect(member, None).slot) for member in trainable]
-        return MemoryReport(tuple(report_tensor(member.label, slot) for member, slot in slots), allocated)
+        if reports := tuple(report_tensor(member.label, slot, stored) for member, slot, stored in self._states()):
+            return MemoryReport(reports, allocated=True)
+        trainable = (member for member in members(self.param_groups) if member.param.requires_grad)
+        slots = ((member.label, self._stepper.slots.inspect(member, None).slot) for member in trainable)
+        return MemoryReport(tuple(report_tensor(label, slot, None) for label, slot in slots), allocated=False)
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, Tensor]:

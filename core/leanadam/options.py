@@ -14,8 +14,8 @@ from leanadam.plan import LARGEST_BLOCK, SMALLEST_BLOCK, Storage
 from leanadam.rules import RULES, Hyperparameters
 from leanadam.weights import WEIGHT_MODES
 
-StateName = Literal["fp32", "int8"]
-WeightsName = Literal["auto", "nearest", "stochastic"]
+StateName = Literal["fp32", "bf16", "fp16", "int8", "fp8", "int4", "lossless", "lossless_bf16"]
+WeightsName = Literal["auto", "nearest", "stochastic", "kahan", "residual", "exact"]
 BackendName = Literal["auto", "native", "torch"]
 
 GROUP_KEYS = (*Hyperparameters._fields, "state", "weights", "block_size", "seed")
@@ -25,6 +25,9 @@ _NOT_PER_GROUP = {
     "max_grad_norm": "pass it to the optimizer",
     "backend": "pass it to the optimizer",
     "bf16_stochastic_round": "give the group 'weights'",
+    "kahan_sum": "give the group 'weights'",
+    "use_state_dtype": "give the group 'state'",
+    "correct_bias": "give the group 'bias_correction'",
 }
 
 

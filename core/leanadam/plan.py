@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from leanadam.formats import FP32, FP64, Format
-from leanadam.layout import Layout, TensorSpec
-from leanadam.weights import SIXTEEN_BIT, WIDE, WeightMode
+from leanadam.layout import Layout, Per, TensorSpec
+from leanadam.weights import SIXTEEN_BIT, WeightMode
 
 PARAMETER_DTYPES = (torch.float32, torch.float64, *SIXTEEN_BIT)
 SMALLEST_BLOCK, LARGEST_BLOCK = 32, 2048
@@ -47,7 +47,15 @@ class Plan:
 
     @cached_property
     def moment_specs(self) -> tuple[TensorSpec, ...]:
-        return self.format.specs(self.amsgrad)
+        specs = self.format.specs(self.amsgrad)
+        if self.block_size == 1:  # a page of one element is its byte
+            return tuple(replace(spec, per=Per.ELEMENT) if spec.per is Per.PAGE else spec for spec in specs)
+        return specs
+
+    @cached_property
+    def paged(self) -> tuple[str, ...]:
+        """The names of what is stored in pages."""
+        return tuple(spec.name for spec in self.moment_specs if spec.per is Per.PAGE)
 
     @cached_property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -64,11 +72,8 @@ class Plan:
         return self.format.id, self.weights.id, self.amsgrad, self.block_size
 
     def layout(self, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Layout:
-        by_row = self.block_size > 1 and math.prod(shape[1:]) >= _SHORTEST_ROW
+        by_row = self.block_size > 1 and not self.paged and math.prod(shape[1:]) >= _SHORTEST_ROW
         return _shared_layout(local_shape, self.block_size, by_row)
-
-    def nbytes(self, layout: Layout) -> int:
-        return sum(spec.nbytes(layout) for spec in self.specs)
 
 
 @cache
@@ -81,5 +86,5 @@ def make_plan(storage: Storage, shape: tuple[int, ...], dtype: torch.dtype, auto
         state_format = FP32
     else:
         state_format = storage.format
-    weights = (storage.weights or automatic) if dtype in SIXTEEN_BIT else WIDE
+    weights = (storage.weights or automatic).serving(dtype)
     return Plan(state_format, weights, state_format.block_size(storage.block_size), storage.amsgrad)

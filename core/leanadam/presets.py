@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanadam.choices import flag
+from leanadam.choices import flag, one_of
 from leanadam.formats import FORMATS
 from leanadam.optimizer import Adam, AdamW, Options
 from leanadam.options import StateName
+from leanadam.weights import SIXTEEN_BIT
+
+_STATE_OF_DTYPE = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
 
 
 def _fix(options: Options, option: str, value: str, reason: str) -> None:
     """Sets an option that `reason` implies, unless the caller has asked for something else."""
     mutable: Any = options
-    asked = str(mutable.get(option, "auto")).strip().lower()
+    asked = str(mutable.get(option) or "auto").strip().lower()
     if asked not in ("auto", value):
         raise ValueError(f"{reason} means {option}='{value}', which conflicts with {option}='{asked}'. Drop one.")
     mutable[option] = value
@@ -61,3 +65,109 @@ class AdamW8bit(_LowBit, AdamW):
     """`AdamW` with `state="int8"`: 2 bytes of state a parameter, in blocks of 256 (after Dettmers et al., 2022)."""
 
     _STATE = "int8"
+
+
+class Adam4bit(_LowBit):
+    """`Adam` with `state="int4"`: 1 byte of state a parameter, in blocks of 128 (after Li et al., 2023)."""
+
+    _STATE = "int4"
+
+
+class AdamW4bit(_LowBit, AdamW):
+    """`AdamW` with `state="int4"`: 1 byte of state a parameter, in blocks of 128 (after Li et al., 2023)."""
+
+    _STATE = "int4"
+
+
+class AdamFp8(_LowBit):
+    """`Adam` with `state="fp8"`: 2 bytes of state a parameter, in blocks of 256. It needs no fp8 hardware."""
+
+    _STATE = "fp8"
+
+
+class AdamWFp8(_LowBit, AdamW):
+    """`AdamW` with `state="fp8"`: 2 bytes of state a parameter, in blocks of 256. It needs no fp8 hardware."""
+
+    _STATE = "fp8"
+
+
+class _StateByDtype(AdamW):
+    """Unless `state` is given, a group whose parameters are all 16-bit gets a narrower format than the default."""
+
+    _narrow_state: StateName | None = None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        by_dtype = self._narrow_state and isinstance(param_group, dict) and "state" not in param_group
+        super().add_param_group(param_group)
+        if by_dtype and param_group["params"] and all(p.dtype in SIXTEEN_BIT for p in param_group["params"]):
+            param_group["state"] = self._narrow_state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_narrow_state": self._narrow_state}
+
+
+class AdamWCompressed(_StateByDtype):
+    """`AdamW` with state that is compressed without loss: it trains bit for bit as `state="fp32"` or `"bf16"` does.
+
+    `state` is `"lossless"`, or by default `"lossless_bf16"` for a group of 16-bit parameters.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        if options.get("state") is None:
+            options["state"], self._narrow_state = "lossless", "lossless_bf16"
+        one_of("state for AdamWCompressed", options["state"], ("lossless", "lossless_bf16"))
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+
+class AdamWScale(_StateByDtype):
+    """AdamW with each tensor's step scaled by the RMS of its weights: the optimizer of FlashT5 and nanoT5.
+
+        size = lr * max(1e-3, rms(p)) * (sqrt(1 - beta2^t) / (1 - beta1^t) if correct_bias else 1)
+        p    = (p - size * m / (sqrt(v) + eps)) * (1 - lr * weight_decay)
+
+    Args:
+        kahan_sum: `True` is `weights="kahan"`.
+        foreach: Ignored: `backend` picks the implementation.
+        correct_bias: `Adam`'s `bias_correction`.
+        use_state_dtype: `torch.float32`, `bfloat16` or `float16`, for the `state` of that name. With neither this nor
+            `state`, a group of 16-bit parameters gets `"bf16"` and any other `"fp32"`.
+    """
+
+    _RULE = "rms_scaled"
+
+    def __init__(  # type: ignore[misc]
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        kahan_sum: bool = False,
+        foreach: bool = False,
+        correct_bias: bool = True,
+        use_state_dtype: torch.dtype | str | None = None,
+        *,
+        amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        if flag("kahan_sum", kahan_sum):
+            _fix(options, "weights", "kahan", "kahan_sum=True")
+        if not flag("correct_bias", correct_bias):
+            if options.get("bias_correction"):
+                raise ValueError("correct_bias=False conflicts with bias_correction=True. Drop one.")
+            options["bias_correction"] = False
+        if use_state_dtype is not None:
+            name = one_of("use_state_dtype", str(use_state_dtype).removeprefix("torch."), _STATE_OF_DTYPE)
+            _fix(options, "state", _STATE_OF_DTYPE[name], f"use_state_dtype={use_state_dtype}")
+        if options.get("state") is None:
+            options["state"], self._narrow_state = "fp32", "bf16"
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)

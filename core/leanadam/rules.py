@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-RULES = ("adam",)
+RULES = ("adam", "rms_scaled")
 
+_LEAST_RMS = 1e-3
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -54,6 +55,9 @@ def coefficients(options: Hyperparameters, step: int, clip: float) -> Coefficien
     grad_scale = -clip if options.maximize else clip
     l2 = 0.0 if decoupled or options.weight_decay < _TINY else options.weight_decay
     gain = 1.0 if l2 else grad_scale  # with nothing to add to the gradient, scaling it takes no pass of its own
+    decay = 1 - options.lr * options.weight_decay if decoupled else 1.0
+    # The RMS-scaled rule adds eps before the bias correction, and decays the weights after the step.
+    adam = options.rule == "adam"
     return Coefficients(
         grad_scale=grad_scale,
         l2=l2,
@@ -61,11 +65,16 @@ def coefficients(options: Hyperparameters, step: int, clip: float) -> Coefficien
         first_gain=(1 - beta1) * gain,
         beta2=beta2,
         second_gain=math.sqrt(1 - beta2) * gain,
-        eps=max(options.eps * second, _TINY),  # or 0 / 0 would move an element that never had a gradient
-        decay=1 - options.lr * options.weight_decay if decoupled else 1.0,
-        step_size=options.lr * second / first,
+        eps=max(options.eps * (second if adam else 1), _TINY),  # or 0 / 0 would move an element that never had a gradient
+        decay=decay,
+        step_size=options.lr * second / first * (1 if adam else decay),
         moves_weights=options.lr != 0,
     )
+
+
+def scaled_by_rms(c: Coefficients, rms: float) -> Coefficients:
+    """FlashT5's rule, which takes Adafactor's relative step size (Shazeer and Stern, 2018) into Adam."""
+    return c._replace(step_size=c.step_size * max(_LEAST_RMS, rms))
 
 
 def update(weights: Tensor, grad: Tensor, moments: Moments, c: Coefficients) -> tuple[Tensor, Moments]:

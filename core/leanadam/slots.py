@@ -23,7 +23,7 @@ from leanadam.options import GroupOptions, read_group
 from leanadam.placement import Placement
 from leanadam.plan import PARAMETER_DTYPES, Plan, Storage, make_plan
 from leanadam.sharding import Shard, local, shard_of
-from leanadam.stored import Stored
+from leanadam.stored import Stored, tensors_in
 from leanadam.subclasses import is_subclass
 from leanadam.weights import WIDE
 
@@ -167,7 +167,7 @@ class Slots:
             step = source.step if source else 0
             stored = Stored(slot.plan, slot.layout, tensors, member.options.seed, slot.stream, step, slot.shard.first)
             if source is not None:
-                convert(source, stored)
+                convert(source, stored, local(member.param))
         slot.counter[0] = stored.step
         entry = state[member.param] = Entry(step=slot.step_tensor(), **marks(stored))
         entry.update({spec.name: stored.tensors[spec.name] for spec in slot.plan.specs})
@@ -210,13 +210,15 @@ class Slots:
 
     def _can_keep(self, source: Stored, slot: Slot) -> bool:
         return (source.plan, source.layout) == (slot.plan, slot.layout) and all(
-            source.tensors[spec.name].dtype == spec.dtype and self._placement.holds(source.tensors[spec.name], slot.device)
+            tensor.dtype == spec.dtype and self._placement.holds(tensor, slot.device)
             for spec in slot.plan.specs
+            for tensor in tensors_in(source.tensors[spec.name])
         )
 
 
 def _same_memory(source: Stored, entry: Mapping[str, Any]) -> bool:
-    return all(
-        isinstance(live := entry.get(spec.name), Tensor) and live.is_set_to(source.tensors[spec.name])
-        for spec in source.plan.specs
-    )
+    def addresses(tensors: Mapping[str, Any]) -> list[object]:
+        values = (tensors.get(spec.name, []) for spec in source.plan.specs)
+        return [(tensor.device, tensor.data_ptr()) for value in values for tensor in tensors_in(value)]
+
+    return isinstance(entry, Entry) and entry.slot is not None and addresses(entry) == addresses(source.tensors)

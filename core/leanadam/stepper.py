@@ -13,8 +13,8 @@ from torch import Tensor
 
 from leanadam import rules
 from leanadam.backends import Backend, Backends, Work
-from leanadam.norms import gradient_norm
-from leanadam.options import read_group
+from leanadam.norms import gradient_norm, root_mean_squares
+from leanadam.options import GroupOptions, read_group
 from leanadam.placement import Placement
 from leanadam.roster import Groups, Roster, with_gradients
 from leanadam.sharding import local
@@ -60,6 +60,8 @@ class Stepper:
             roster.admit(state, self.slots)
             self._roster = roster
 
+        rms = self._rms_of_scaled(roster, options)
+
         @functools.cache
         def coefficients(group_number: int, step: int) -> rules.Coefficients:
             return rules.coefficients(options[group_number].hyperparameters, step, clip)
@@ -69,7 +71,8 @@ class Stepper:
             stored = slot.stored(state[param], options[number].seed)
             if slot.shard.distributed:
                 param, grad = local(param), local(grad, like=param)
-            return Work(param, grad, stored, coefficients(number, stored.step + 1))
+            scalars = coefficients(number, stored.step + 1)
+            return Work(param, grad, stored, rules.scaled_by_rms(scalars, rms[index]) if index in rms else scalars)
 
         for index in roster.subclassed:
             self._update_subclass(slots[index].backend, work_for(index))
@@ -78,6 +81,13 @@ class Stepper:
         for slot in slots:
             slot.counter[0] += 1
         torch.autograd.graph.increment_version(params)
+
+    def _rms_of_scaled(self, roster: Roster, options: Sequence[GroupOptions]) -> dict[int, float]:
+        scaled = [each.hyperparameters.rule == "rms_scaled" for each in options]
+        if not any(scaled):
+            return {}
+        indices = [index for index, number in enumerate(roster.group_numbers) if scaled[number]]
+        return dict(zip(indices, root_mean_squares([roster.params[i] for i in indices], self._backends), strict=True))
 
     def _update_subclass(self, backend: Backend, work: Work) -> None:
         weights = plain(work.weights)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from leanadam.formats import StateTile
-from leanadam.layout import Layout, Tile
+from leanadam.layout import Layout, Per, Tile
 from leanadam.noise import Noise
 from leanadam.plan import Plan
 from leanadam.rules import Moments
@@ -19,10 +19,33 @@ TILE = 2**18
 """Elements that torch operations take at a time. Their temporaries then stay within some tens of megabytes."""
 
 
+class Pages:
+    """A stretch of a list of pages. Replacing a page here replaces it there."""
+
+    def __init__(self, pages: Pages | list[Tensor], start: int, stop: int) -> None:
+        self._pages, self._range = pages, range(start, stop)
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._pages[index] for index in self._range)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self._pages[self._range[index]]
+
+    def __setitem__(self, index: int, page: Tensor) -> None:
+        self._pages[self._range[index]] = page
+
+
+def tensors_in(value: Tensor | Pages | list[Tensor]) -> Iterable[Tensor]:
+    return [value] if isinstance(value, Tensor) else value
+
+
 class Stored(NamedTuple):
     plan: Plan
     layout: Layout
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Any]
     seed: int
     stream: int
     step: int
@@ -32,13 +55,18 @@ class Stored(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        return self.tensors[self.plan.specs[0].name].device
+        first = next(spec for spec in self.plan.specs if spec.per is Per.ELEMENT)
+        device: torch.device = self.tensors[first.name].device
+        return device
 
     def tiles(self, limit: int | None = None) -> Iterator[Tile]:
         return self.layout.tiles(limit or TILE)
 
     def cut(self, tile: Tile) -> Stored:
-        tensors = {spec.name: read_range(self.tensors[spec.name], *spec.span(tile)) for spec in self.plan.specs}
+        tensors = {
+            spec.name: (Pages if spec.per is Per.PAGE else read_range)(self.tensors[spec.name], *spec.span(tile))
+            for spec in self.plan.specs
+        }
         layout = Layout((tile.size // tile.columns, tile.columns), self.layout.block_size, by_row=True)
         return self._replace(layout=layout, tensors=tensors, first=self.first + tile.start)
 

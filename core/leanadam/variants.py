@@ -20,6 +20,12 @@ class Variant:
 _TABLE = (
     Variant("adamw_8bit", config.AdamW8bitConfig, "8-bit state"),
     Variant("adam_8bit", config.Adam8bitConfig, "8-bit state, L2 decay"),
+    Variant("adamw_4bit", config.AdamW4bitConfig, "4-bit state"),
+    Variant("adam_4bit", config.Adam4bitConfig, "4-bit state, L2 decay"),
+    Variant("adamw_fp8", config.AdamWFp8Config, "State in 8-bit floats"),
+    Variant("adam_fp8", config.AdamFp8Config, "State in 8-bit floats, L2 decay"),
+    Variant("adamw_compressed", config.AdamWCompressedConfig, "Losslessly compressed state"),
+    Variant("adamw_scale", config.AdamWScaleConfig, "Steps scaled by each tensor's RMS"),
     Variant("lean_adamw", config.AdamWConfig, "Any combination, by options"),
 )
 

@@ -24,12 +24,6 @@ struct Scales {
 
 INLINE Floats rough_root(Ints ratios) { return from_bits((ratios >> 1) + (kOne >> 1)); }
 
-// Zero where `squares` is zero or not finite.
-template <class Vector>
-INLINE Vector where_used(Floats squares, Vector x) {
-  return wrapping_add(to_bits(squares), splat(kMagnitude)) < INT32_MIN + kInfinity - 1 ? x : Vector{};
-}
-
 // The least and greatest of some second moments, as bit patterns.
 struct Range {
   int32_t lowest, highest;
@@ -41,8 +35,8 @@ struct Range {
     Ints below_infinity{}, highest{};
     for_each_vector(size, [&](int i, auto) INLINE_LAMBDA {
       const Floats x = load(squares + i);
-      below_infinity = greatest(below_infinity, where_used(x, wrapping_add(~to_bits(x), splat(kInfinity + 1))));
-      highest = greatest(highest, where_used(x, to_bits(x)));
+      below_infinity = greatest(below_infinity, where_positive(x, wrapping_add(~to_bits(x), splat(kInfinity + 1))));
+      highest = greatest(highest, where_positive(x, to_bits(x)));
     });
     return across(kInfinity - below_infinity, highest);
   }
@@ -82,7 +76,7 @@ class BlockState {
  public:
   static constexpr Format format(int id) {
     Format format{id, true, 1024, kMaxCodes, kMaxScales + 1, {}, update_strips<BlockState>};
-    for (TensorSpec& spec : format.tensors) spec = {Dtype::U8, Per::Element, sizeof(Code)};
+    for (int i = 0; i < kMaxScales; ++i) format.tensors[i] = {Dtype::U8, Per::Element, sizeof(Code)};
     format.tensors[kScales] = format.tensors[kMaxScales] = {Dtype::I32, Per::Block, 2};
     return format;
   }
@@ -145,7 +139,7 @@ class BlockState {
       const float* ratios = strip.exp_avg + start;
       Noise noise(first_key, strip.first + start);
       Codes(job, strip.start + start).write_first(size, [&](int i, auto) INLINE_LAMBDA {
-        return First::encode(load(ratios + i), inverse_scale, noise.next(24));
+        return First::encode(load(ratios + i), inverse_scale, noise);
       });
     });
     if (job.amsgrad) encode_maximum(strip);
@@ -176,9 +170,9 @@ class BlockState {
     Codes(job, strip.start + start).write_second(size, [&](int i, auto) INLINE_LAMBDA {
       const Floats squares = load(exp_avg_sq + i);
       const Ints ratios = kUsual ? to_bits(squares * inverse_peak) : clamp(to_bits(squares * inverse_peak), second.floor);
-      Ints code = second.encode(ratios, noise.next(23));
+      Ints code = second.encode(ratios, noise);
       Floats first = load(exp_avg + i) / rough_root(ratios);  // after a step, finite wherever `squares` is
-      if (!kUsual) code = where_used(squares, code), first = where_used(squares, first);
+      if (!kUsual) code = where_positive(squares, code), first = where_positive(squares, first);
       widest = greatest(widest, to_bits(abs(first)));
       store(exp_avg + i, first);
       return code;
@@ -198,7 +192,7 @@ class BlockState {
       Noise noise(second_key, strip.first + start);
       store_each((Code*)job.state[kMaxCodes] + strip.start + start, size, [&](int i, auto) INLINE_LAMBDA {
         const Floats squares = load(largest + i);
-        return where_used(squares, coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise.next(23)));
+        return where_positive(squares, coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise));
       });
     });
   }

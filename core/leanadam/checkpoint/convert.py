@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from leanadam.formats import FP64
-from leanadam.layout import Layout, Per, Tile
+from leanadam.formats.lossless import read_symbols
+from leanadam.layout import Layout, Per, TensorSpec, Tile
 from leanadam.rules import Moments
 from leanadam.stored import Stored
 from leanadam.strided import read_range
+from leanadam.subclasses import plain
 
 
-def convert(source: Stored, target: Stored) -> None:
+def convert(source: Stored, target: Stored, weights: Tensor) -> None:
     """Fills `target`, which starts as zeros. What needs no re-encoding is copied bit for bit."""
-    same_coding = (source.plan.format, source.plan.amsgrad) == (target.plan.format, target.plan.amsgrad)
-    if same_coding and source.layout == target.layout:
-        for spec in target.plan.moment_specs:
-            target.tensors[spec.name].copy_(source.tensors[spec.name])
-        return
-    for tile in target.tiles():
-        part = target.cut(tile)
-        if not (same_coding and source.plan.block_size == 1 and _regroup(source, tile, part)):
-            _encode(source.moments(tile.start, tile.stop), part)
+    _convert_moments(source, target)
+    _convert_extra_bits(source, target, weights)
 
 
 def spread(source: Stored) -> Stored:
@@ -32,14 +28,53 @@ def spread(source: Stored) -> Stored:
     plan = dataclasses.replace(source.plan, block_size=1)
     layout = Layout(source.layout.shape, 1, by_row=False)
     tensors = dict(source.tensors)
-    for spec in plan.specs:
-        if spec.per is Per.BLOCK:
-            tensors[spec.name] = torch.empty(spec.shape(layout), dtype=spec.dtype, device=source.device)
-            for tile in source.tiles():
-                part = source.cut(tile)
-                per_element = part.tensors[spec.name].view(-1, spec.width)[_block_of_each_element(part)]
-                tensors[spec.name].view(-1, spec.width)[tile.start : tile.stop] = per_element
+    for before, spec in zip(source.plan.specs, plan.specs, strict=True):
+        if before.per is Per.ELEMENT:
+            continue
+        tensors[spec.name] = spec.zeros(layout, source.device)
+        for tile in source.tiles():
+            part = source.cut(tile)
+            if before.per is Per.PAGE:
+                values = read_symbols(part.as_tile(), spec.name)
+            else:
+                values = part.tensors[spec.name].view(-1, spec.width)[_block_of_each_element(part)]
+            tensors[spec.name].view(-1)[tile.start * spec.width : tile.stop * spec.width] = values.view(-1)
     return source._replace(plan=plan, layout=layout, tensors=tensors)
+
+
+def _convert_moments(source: Stored, target: Stored) -> None:
+    same_coding = (source.plan.format, source.plan.amsgrad) == (target.plan.format, target.plan.amsgrad)
+    if same_coding and source.layout == target.layout:
+        _copy(source, target, target.plan.moment_specs)
+        return
+    was_spread = same_coding and source.plan.block_size == 1 and not target.plan.paged
+    for tile in target.tiles():
+        part = target.cut(tile)
+        if not (was_spread and _regroup(source, tile, part)):
+            _encode(source.moments(tile.start, tile.stop), part)
+
+
+def _convert_extra_bits(source: Stored, target: Stored, weights: Tensor) -> None:
+    """Carries over what one weight mode keeps beside the weights into another's. The weights are only read."""
+    old, new = source.plan.weights, target.plan.weights
+    if old is new:
+        _copy(source, target, new.specs)
+    elif old.specs and new.specs and old.serving(weights.dtype) is old:
+        weights = plain(weights.detach())
+        for tile in target.tiles():
+            part, visible = target.cut(tile), read_range(weights, tile.start, tile.stop)
+            saved = {spec.name: read_range(source.tensors[spec.name], *spec.span(tile)) for spec in old.specs}
+            values = old.load(visible, {name: tensor.to(visible.device) for name, tensor in saved.items()})
+            new.keep_rest(values.to(part.device), visible.to(part.device), part.tensors, part.noise())
+
+
+def _copy(source: Stored, target: Stored, specs: Sequence[TensorSpec]) -> None:
+    for spec in specs:
+        saved, live = source.tensors[spec.name], target.tensors[spec.name]
+        if spec.per is Per.PAGE:
+            live[:] = [page.to(target.device, copy=True).contiguous() for page in saved]
+        else:
+            live.copy_(saved)
 
 
 def _regroup(source: Stored, tile: Tile, part: Stored) -> bool:

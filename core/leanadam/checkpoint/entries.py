@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leanadam.choices import integer, number
 from leanadam.formats import FORMATS_BY_ID, FP32, FP64
-from leanadam.layout import Layout, TensorSpec
+from leanadam.layout import Layout, Per, TensorSpec
 from leanadam.plan import LARGEST_BLOCK, PARAMETER_DTYPES, Plan
 from leanadam.sharding import Shard, is_distributed, local
 from leanadam.stored import Stored
@@ -28,6 +28,7 @@ _FOREIGN = {
     "momentum_buffer": "SGD or a relative of it",
     "exp_avg_sq_row": "Adafactor",
 }
+_OTHER_MODEL = "the checkpoint is of another model, or of these parameters in another order"
 _START_AFRESH = "Load the model's weights alone to go on with fresh optimizer state"
 
 
@@ -47,7 +48,7 @@ def read_entry(entry: Any, param: Tensor, shard: Shard, seed: int, stream: int) 
         raise ValueError(_unexpected_keys(entry, expected, plan if ours else None))
 
     layout = plan.layout(shard.shape, shard.local_shape)
-    tensors = {spec.name: _read_tensor(entry[spec.name], spec, layout, param, ours) for spec in plan.specs}
+    tensors = {spec.name: _read_value(entry[spec.name], spec, layout, param, ours) for spec in plan.specs}
     stream = integer("stream mark", entry["stream"], 0, 2**63 - 1) if ours else stream
     stored = Stored(plan, layout, tensors, seed, stream, _read_step(entry["step"]), shard.first)
     for tile in stored.tiles():
@@ -67,6 +68,8 @@ def _marked_plan(entry: Mapping[str, Any]) -> Plan:
         )
     state_format = FORMATS_BY_ID[format_id]
     block_size = integer("block_size mark", entry.get("block_size"), 1, state_format.block_size(LARGEST_BLOCK))
+    if block_size not in (1, state_format.block_size(block_size)):
+        raise ValueError(f"state='{state_format.name}' has no block size of {block_size}: the checkpoint is damaged")
     amsgrad = any(str(key).startswith("max_exp_avg_sq") for key in entry)
     return Plan(state_format, WEIGHT_MODES_BY_ID[weights_id], block_size, amsgrad)
 
@@ -94,7 +97,16 @@ def _read_step(step: Any) -> int:
     return int(count)
 
 
-def _read_tensor(value: Any, spec: TensorSpec, layout: Layout, param: Tensor, ours: bool) -> Tensor:
+def _read_value(value: Any, spec: TensorSpec, layout: Layout, param: Tensor, ours: bool) -> Tensor | list[Tensor]:
+    if spec.per is not Per.PAGE:
+        return _read_tensor(value, spec, spec.shape(layout), param, ours)
+    if not isinstance(value, list | tuple) or len(value) != layout.blocks_per_row:
+        raise ValueError(f"'{spec.name}' is not a list of {layout.blocks_per_row} pages: {_OTHER_MODEL}")
+    return [_read_tensor(page, spec, None, param, ours) for page in value]
+
+
+def _read_tensor(value: Any, spec: TensorSpec, shape: tuple[int, ...] | None, param: Tensor, ours: bool) -> Tensor:
+    """A `shape` of `None` admits a vector of any length."""
     if not isinstance(value, Tensor):
         raise ValueError(f"'{spec.name}' is a {type(value).__name__}, not a tensor: the checkpoint is damaged")
     if is_distributed(value) and not is_distributed(param):
@@ -103,11 +115,9 @@ def _read_tensor(value: Any, spec: TensorSpec, layout: Layout, param: Tensor, ou
     if is_subclass(tensor) or tensor.layout != torch.strided or tensor.is_meta:
         kind = type(tensor).__name__ if is_subclass(tensor) else "sparse or meta tensor"
         raise ValueError(f"'{spec.name}' is a {kind}, which can't be read. {_START_AFRESH}")
-    if tuple(tensor.shape) != spec.shape(layout):
-        raise ValueError(
-            f"'{spec.name}' has shape {tuple(tensor.shape)}, not {spec.shape(layout)}: "
-            "the checkpoint is of another model, or of these parameters in another order"
-        )
+    shape = (tensor.numel(),) if shape is None else shape
+    if tensor.shape != shape:
+        raise ValueError(f"'{spec.name}' has shape {tuple(tensor.shape)}, not {shape}: {_OTHER_MODEL}")
     # torch keeps moments in the parameter's dtype, and fairseq saves 16-bit floats as fp32. Both lose nothing.
     if ours:
         readable = tensor.dtype == spec.dtype or (tensor.dtype, spec.dtype) == (torch.float32, torch.bfloat16)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from leanadam.formats.base import Format, StateTile, moment_names
-from leanadam.formats.dense import FP32, FP64
-from leanadam.formats.integers import INT8
+from leanadam.formats.dense import BF16, FP32, FP64
+from leanadam.formats.integers import INT4, INT8
+from leanadam.formats.lossless import LOSSLESS, LOSSLESS_BF16
+from leanadam.formats.small_floats import FP8, FP16
 
-FORMATS: dict[str, Format] = {each.name: each for each in (FP32, INT8)}
+FORMATS: dict[str, Format] = {each.name: each for each in (FP32, BF16, FP16, INT8, FP8, INT4, LOSSLESS, LOSSLESS_BF16)}
 """The values of `state`."""
 
 FORMATS_BY_ID: dict[int, Format] = {each.id: each for each in (FP64, *FORMATS.values())}

@@ -5,9 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from leanadam.layout import TensorSpec
 from leanadam.noise import Noise
@@ -21,7 +19,8 @@ def moment_names(amsgrad: bool) -> tuple[str, ...]:
 class StateTile(NamedTuple):
     """One tile's part of each stored tensor, flat, with what it takes to find the blocks."""
 
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Any]
+    """Tensors, and `Pages` for what is declared by the page."""
     size: int
     columns: int
     block_size: int

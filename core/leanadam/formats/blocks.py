@@ -63,6 +63,7 @@ class BlockFormat(Format):
     default_block_size: int
     first: SignedCoding
     second: RatioCoding
+    code_bytes: int = 1
 
     @property
     def largest_beta1(self) -> float:
@@ -132,13 +133,14 @@ class BlockFormat(Format):
         return None
 
     def _codes_of(self, moment: str) -> TensorSpec:
-        return TensorSpec(f"{moment}_{self.name}", torch.uint8, moments=(moment,))
+        return TensorSpec(f"{moment}_{self.name}", torch.uint8, width=self.code_bytes, moments=(moment,))
 
     def _read(self, state: StateTile, moment: str) -> Tensor:
-        return state.tensors[self._codes_of(moment).name].int()
+        codes: Tensor = state.tensors[self._codes_of(moment).name]
+        return codes.view(torch.int16).int() & 0xFFFF if self.code_bytes == 2 else codes.int()
 
     def _write(self, state: StateTile, moment: str, codes: Tensor) -> None:
-        state.tensors[self._codes_of(moment).name].copy_(codes)
+        state.tensors[self._codes_of(moment).name].view(torch.int16 if self.code_bytes == 2 else torch.uint8).copy_(codes)
 
 
 def split(values: Tensor, state: StateTile) -> Tensor:

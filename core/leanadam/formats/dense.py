@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from leanadam.floats import round_to_bf16
 from leanadam.formats.base import Format, StateTile, moment_names
 from leanadam.layout import TensorSpec
 from leanadam.noise import Noise
@@ -27,5 +29,22 @@ class Dense(Format):
             state.tensors[name].copy_(getattr(moments, name))
 
 
+class DenseBf16(Dense):
+    """Rounded to nearest, `exp_avg_sq` would stop moving: a step changes it by less than half of bf16's spacing."""
+
+    def decode(self, state: StateTile, noise: Noise) -> Moments:
+        return Moments(*(state.tensors[name].float() for name in moment_names(state.amsgrad)))
+
+    def encode(self, moments: Moments, state: StateTile, noise: Noise) -> None:
+        super().encode(Moments(*rounded_to_bf16(moments, noise)), state, noise)
+
+
+def rounded_to_bf16(moments: Moments, noise: Noise) -> list[Tensor]:
+    square_noise = noise.for_exp_avg_sq()
+    squares = [round_to_bf16(moment, square_noise) for moment in moments[1:] if moment is not None]
+    return [round_to_bf16(moments.exp_avg, noise.for_exp_avg()), *squares]
+
+
 FP32 = Dense("fp32", 1, torch.float32)
 FP64 = Dense("fp64", 2, torch.float64)
+BF16 = DenseBf16("bf16", 7, torch.bfloat16)

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from leanadam.floats import ONE, from_bits
-from leanadam.formats.blocks import BlockFormat
+from leanadam.formats.base import StateTile, moment_names
+from leanadam.formats.blocks import BlockFormat, RatioCoding
+from leanadam.layout import TensorSpec
 
 _UNIT = 1 << 24  # one step of the linear grid, in the fixed point that the dither is added in
 _OCTAVE = 1 << 23  # in fp32 bit patterns
@@ -64,4 +66,51 @@ class FineLogGrid:
         return ONE + (codes - (self.steps + 1)) * gap
 
 
+class CoarseLogGrid:
+    """15 levels, evenly spaced in the bit pattern from the block's least ratio up to 1, over at most 21 octaves."""
+
+    steps = 14
+    unit = 16  # of `gap`, in the bit pattern
+
+    def gap(self, least: Tensor) -> Tensor:
+        # The least ratio lands on the grid, where rounding can't move it, and with it every other level, at random.
+        # The few units of slack keep fp32's own rounding from doing the same.
+        per_gap = self.steps * self.unit
+        return ((ONE - 4 + per_gap - 1 - least) // per_gap).clamp(1, 3 * _OCTAVE // 2 // self.unit)
+
+    def floor(self, gap: Tensor) -> Tensor:
+        return ONE - gap * (self.unit * self.steps)
+
+    def encode(self, ratios: Tensor, gap: Tensor, noise: Tensor) -> Tensor:
+        floor, spacing = self.floor(gap), gap * self.unit
+        index = ((ratios - floor).float() * spacing.float().reciprocal()).int()
+        below = floor + index * spacing
+        # Neighbouring levels may lie in different octaves, so the odds come from their values, not their patterns.
+        threshold = (from_bits(below + spacing) - from_bits(below)) * (from_bits(noise | ONE) - 1)
+        return index + 1 + (from_bits(ratios) - from_bits(below) > threshold)
+
+    def decode(self, codes: Tensor, gap: Tensor) -> Tensor:
+        return ONE + (codes - (self.steps + 1)) * (gap * self.unit)
+
+
+class SharedByte(BlockFormat):
+    """An element's two 4-bit codes share a byte, so that codes have the parameter's shape and shard as it does."""
+
+    @property
+    def maximum(self) -> RatioCoding:
+        # A maximum forgets no rounding error, unlike an average, and it has no byte to share.
+        return FineLogGrid()
+
+    def code_specs(self) -> tuple[TensorSpec, ...]:
+        return (TensorSpec("moments_int4", torch.uint8, moments=moment_names(amsgrad=False)),)
+
+    def read_codes(self, state: StateTile) -> tuple[Tensor, Tensor]:
+        codes = state.tensors["moments_int4"].int()
+        return codes >> 4, codes & 0xF
+
+    def write_codes(self, state: StateTile, first: Tensor, second: Tensor) -> None:
+        state.tensors["moments_int4"].copy_((first << 4) | second)
+
+
+INT4 = SharedByte("int4", 4, 128, DitheredGrid(bits=4, largest_beta1=0.98), CoarseLogGrid())
 INT8 = BlockFormat("int8", 3, 256, DitheredGrid(bits=8, largest_beta1=0.9999), FineLogGrid())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ _BATCH = 100  # tensors a call: few enough that their descriptions stay in cache
 class Placement:
     automatic_weights = STOCHASTIC
 
-    def allocate(self, plan: Plan, layout: Layout, device: torch.device) -> dict[str, Tensor]:
-        return {spec.name: torch.zeros(spec.shape(layout), dtype=spec.dtype, device=device) for spec in plan.specs}
+    def allocate(self, plan: Plan, layout: Layout, device: torch.device) -> dict[str, Any]:
+        return {spec.name: spec.zeros(layout, device) for spec in plan.specs}
 
     def holds(self, tensor: Tensor, device: torch.device) -> bool:
         """Whether `tensor` can stay where it is, as state of a parameter on `device`."""

@@ -1,0 +1,54 @@
+"""The float formats: each code is a real 8-bit or 16-bit float, made with integer operations that any device has.
+
+fp8 spends its bits where the block's scales leave them useful. The first moment, already divided by the root of the
+second, needs little range and is E3M4. The second needs much range and no sign, and is unsigned E5M3.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from leanadam.floats import HALF, ONE, SmallFloat
+from leanadam.formats.blocks import BlockFormat
+
+_BASE = ONE - (30 << 23)  # a ratio of 1 gets fp16's greatest exponent
+
+
+@dataclass(frozen=True)
+class SignedFloat:
+    type: SmallFloat
+    limit: float
+    largest_beta1: float
+
+    def encode(self, values: Tensor, inverse_scale: Tensor, noise: Tensor) -> Tensor:
+        return self.type.encode(values * inverse_scale, noise)
+
+    def decode(self, codes: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
+        return self.type.decode(codes) * scale
+
+
+@dataclass(frozen=True)
+class RatioFloat:
+    """`ratio * 2**15` as a normal float with five exponent bits and no sign. The grid is the same in every block."""
+
+    mantissa_bits: int
+
+    def gap(self, least: Tensor) -> Tensor:
+        return torch.zeros_like(least)
+
+    def floor(self, gap: Tensor) -> Tensor:
+        return torch.full_like(gap, _BASE + (1 << 23))
+
+    def encode(self, ratios: Tensor, gap: Tensor, noise: Tensor) -> Tensor:
+        dropped = 23 - self.mantissa_bits
+        return (ratios - _BASE + (noise & (2**dropped - 1))) >> dropped
+
+    def decode(self, codes: Tensor, gap: Tensor) -> Tensor:
+        return (codes << (23 - self.mantissa_bits)) + _BASE
+
+
+FP8 = BlockFormat("fp8", 5, 256, SignedFloat(SmallFloat(3, 4), 15.5, largest_beta1=0.999), RatioFloat(3))
+FP16 = BlockFormat("fp16", 6, 256, SignedFloat(HALF, 65504.0, largest_beta1=1.0), RatioFloat(10), code_bytes=2)
