@@ -46,10 +46,10 @@ struct WeightMode {
   void (*move)(const Job&, const Strip&);
 };
 
-// A page is rewritten into spare room, since its length changes.
+// A page's length changes, so a step writes a new one.
 struct Page {
   int64_t length;
-  uint8_t* spare;
+  uint8_t* rewritten;  // room for the longest page, and eight bytes more
   mutable int64_t new_length;
 };
 

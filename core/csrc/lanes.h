@@ -139,6 +139,10 @@ INLINE void store_four(uint8_t* p, Ints a, Ints b, Ints c, Ints d) {
 
 // A narrow load extends with zeros. A narrow store needs values that fit, but `store_four` saturates.
 
+// Prepares the low bits of `x` for a narrow store, which only with AVX-512 drops the others by itself.
+template <class T>
+INLINE Ints low_bits(Ints x) { return kLanes == 16 ? x : x & ((1 << 8 * sizeof(T)) - 1); }
+
 INLINE Ints load(const int32_t* p) {
   Ints x;
   std::memcpy(&x, p, sizeof x);

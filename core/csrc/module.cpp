@@ -68,17 +68,24 @@ Request read_request(PyObject* tuple, const TensorReader& open) {
                            &c.beta2, &c.second_gain, &c.eps, &c.decay, &c.step_size, &request.moves_weights));
   request.weights = read_floats(open(weights), "a parameter");
   request.grad = read_floats(open(grad), "a gradient");
-  require(PyTuple_Size(state) <= kMostStateTensors + 2, "the state", "wrong number of tensors");
+  require(PyTuple_Size(state) <= kMostStateTensors + 1, "the state", "wrong number of tensors");
   request.state_count = int(PyTuple_Size(state));
   for (int i = 0; i < request.state_count; ++i) {
-    request.state[i] = read_tensor(open(PyTuple_GetItem(state, i)), "a state tensor");
+    PyObject* item = PyTuple_GetItem(state, i);
+    if (!PyList_Check(item)) {
+      request.state[i] = read_tensor(open(item), "a state tensor");
+      continue;
+    }
+    for (Py_ssize_t page = 0; page < PyList_Size(item); ++page) {
+      request.pages[i].push_back(read_tensor(open(PyList_GetItem(item, page)), "a page"));
+    }
   }
   return request;
 }
 
 // Makes a list of `make(item)`, each a new reference.
 template <class Items, class Make>
-PyObject* list_of(const Items& items, Make make) {
+PyObject* list_of(Items&& items, Make make) {
   PyObject* list = checked(PyList_New(items.size()));
   for (size_t i = 0; i < items.size(); ++i) {
     PyObject* item = make(items[i]);
@@ -89,6 +96,14 @@ PyObject* list_of(const Items& items, Make make) {
     PyList_SetItem(list, i, item);
   }
   return list;
+}
+
+PyObject* into_capsule(std::unique_ptr<NewPage, Free>& page) {
+  PyObject* capsule = PyCapsule_New(page.get(), "dltensor", [](PyObject* self) {
+    if (PyCapsule_IsValid(self, "dltensor")) std::free(PyCapsule_GetPointer(self, "dltensor"));  // torch renames what it adopts
+  });
+  if (capsule) page.release();
+  return capsule;
 }
 
 PyObject* instruction_sets(PyObject*) {
@@ -105,18 +120,21 @@ PyObject* update(PyObject* arguments) {
   std::vector<Job> jobs;
   jobs.reserve(PyList_Size(requests));
   for (Py_ssize_t i = 0; i < PyList_Size(requests); ++i) {
-    const Request request = read_request(PyList_GetItem(requests, i), open);
-    if (request.weights.size) jobs.push_back(make_job(kernel, request));
+    add_jobs(jobs, kernel, read_request(PyList_GetItem(requests, i), open));
   }
+  std::vector<NewPages> pages(jobs.size());
   {
     WithoutGil released;
-    run_jobs(jobs, threads);
+    run_jobs(jobs, pages, threads);
   }
-  std::erase_if(jobs, [](const Job& job) { return !job.format->page_is_whole; });
-  return list_of(jobs, [](const Job& job) {
-    return Py_BuildValue("nnn", Py_ssize_t(job.pages[0].new_length), Py_ssize_t(job.pages[1].new_length),
-                         Py_ssize_t(job.pages[2].new_length));
-  });
+  std::vector<std::unique_ptr<NewPage, Free>> in_order;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    for (int moment = 0; jobs[i].format->page_is_whole && moment < 2 + jobs[i].amsgrad; ++moment) {
+      if (!pages[i][moment]) throw std::bad_alloc();
+      in_order.push_back(std::move(pages[i][moment]));
+    }
+  }
+  return list_of(in_order, into_capsule);
 }
 
 PyObject* sums_of_squares(PyObject* arguments) {
@@ -153,7 +171,7 @@ PyObject* translating_errors(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_VARARGS, "Those that can run here, best first."},
-    {"update", translating_errors<update>, METH_VARARGS, "update(isa, threads, tensor_class, requests): one step, in place. Returns the lengths of rewritten pages."},
+    {"update", translating_errors<update>, METH_VARARGS, "update(isa, threads, tensor_class, requests): one step, in place. Returns the new pages."},
     {"sum_squares", translating_errors<sums_of_squares>, METH_VARARGS,
      "sum_squares(isa, threads, tensor_class, tensors, finite_only): a (sum, count) for each tensor."},
     {},

@@ -8,6 +8,9 @@
 
 namespace leanadam {
 
+enum DLPackDevice { kCpu = 1, kPinnedCuda = 3, kPinnedRocm = 11 };
+enum DLPackType { kInt = 0, kUnsigned = 1, kFloat = 2, kBrainFloat = 4 };
+
 // The layout of DLPack's DLTensor, with which a "dltensor" capsule starts.
 struct DLPackTensor {
   void* data;
@@ -17,6 +20,13 @@ struct DLPackTensor {
   uint16_t type_lanes;
   const int64_t *shape, *strides;
   uint64_t byte_offset;
+};
+
+// DLManagedTensor, which is what such a capsule holds.
+struct DLPackOwner {
+  DLPackTensor tensor;
+  void* context;
+  void (*release)(DLPackOwner*);
 };
 
 // The start of DLPackExchangeAPI, in major version 1.
@@ -36,9 +46,10 @@ inline void require(bool holds, const char* subject, const char* fault) {
   if (!holds) throw std::invalid_argument(std::string("leanadam's kernel refuses ") + subject + ": " + fault);
 }
 
+inline int bytes_of(Dtype dtype) { return dtype == Dtype::U8 ? 1 : dtype == Dtype::BF16 || dtype == Dtype::F16 ? 2 : 4; }
+
 inline Dtype dtype_of(const DLPackTensor& tensor) {
-  enum Code { kInt = 0, kUnsigned = 1, kFloat = 2, kBrainFloat = 4 };
-  const auto is = [&](Code code, int bits) {
+  const auto is = [&](DLPackType code, int bits) {
     return tensor.type_code == code && tensor.type_bits == bits && tensor.type_lanes == 1;
   };
   if (is(kFloat, 32)) return Dtype::F32;
@@ -49,7 +60,6 @@ inline Dtype dtype_of(const DLPackTensor& tensor) {
 }
 
 inline Tensor read_tensor(const DLPackTensor& tensor, const char* subject) {
-  constexpr int kCpu = 1, kPinnedCuda = 3, kPinnedRocm = 11;
   const int device = tensor.device_type;
   require(device == kCpu || device == kPinnedCuda || device == kPinnedRocm, subject, "not in host memory");
   int64_t size = 1;

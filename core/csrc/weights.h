@@ -69,7 +69,7 @@ struct Remainder : Nearest<BF16> {
   INLINE void write(int i, Floats x, Noise& noise, auto lanes) const {
     const Ints bits = add_to_bits(x, kDropped ? noise.next(kDropped) : Ints{});
     BF16::write_bits(weights + i, bits + 0x8000, lanes);
-    store(remainders + i, (bits >> kDropped) & ((1 << kBits) - 1), lanes);
+    store(remainders + i, low_bits<Unsigned>(bits >> kDropped), lanes);
   }
 };
 

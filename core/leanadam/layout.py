@@ -20,10 +20,6 @@ CHUNK, HEADER_BYTES = 256, 8
 """A page has a header for each chunk of elements, and then at most a byte for each element of a chunk."""
 
 
-def longest_page(size: int) -> int:
-    return ceil_div(size, CHUNK) * (HEADER_BYTES + CHUNK)
-
-
 class Tile(NamedTuple):
     """Consecutive elements in row-major order: whole rows, or whole blocks of one row."""
 
@@ -121,7 +117,7 @@ class TensorSpec:
     def nbytes(self, layout: Layout) -> int:
         """For pages, an upper bound."""
         if self.per is Per.PAGE:
-            return longest_page(layout.size)
+            return ceil_div(layout.size, CHUNK) * (HEADER_BYTES + CHUNK)
         return math.prod(self.shape(layout)) * self.dtype.itemsize
 
     def zeros(self, layout: Layout, device: torch.device) -> Any:

@@ -70,6 +70,10 @@ class Stored(NamedTuple):
         layout = Layout((tile.size // tile.columns, tile.columns), self.layout.block_size, by_row=True)
         return self._replace(layout=layout, tensors=tensors, first=self.first + tile.start)
 
+    def with_page_lists(self) -> Stored:
+        """With lists of its own for its pages."""
+        return self._replace(tensors={**self.tensors, **{name: list(self.tensors[name]) for name in self.plan.paged}})
+
     def noise(self) -> Noise:
         return Noise(self.seed, self.stream, self.step, self.first, self.layout.size, self.device)
 

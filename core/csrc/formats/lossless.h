@@ -7,6 +7,8 @@
 namespace leanadam {
 namespace {
 
+INLINE Ints select_bits(int32_t mask, Ints ones, Ints zeros) { return (ones & mask) | (zeros & ~mask); }
+
 template <bool kKeepsLowHalf>
 class LosslessState {
   static constexpr int kParts = 2 + kKeepsLowHalf, kStripSize = 2 * kChunk;
@@ -24,19 +26,20 @@ class LosslessState {
 
     INLINE Floats join(Ints high, int i, auto lanes) const {
       prefetch(middle + i);
-      const Ints upper = shift_left(high, 24) | load(middle + i, lanes) << 16;
-      Ints bits = kMoment == kExpAvg ? (shift_right(upper, 1) & 0x7FFF0000) | (shift_left(upper, 15) & kSign) : upper;
+      const Ints second = load(middle + i, lanes);
+      Ints bits = kMoment == kExpAvg ? select_bits(kInfinity, high << 23, (Ints)((Words)second * 0x01010000))
+                                     : shift_left(high, 24) | second << 16;
       if constexpr (kKeepsLowHalf) prefetch(low + i), bits |= load(low + i, lanes);
       return from_bits(bits);
     }
 
-    // Stores the lower bytes and returns the top one.
+    // Stores the lower bytes and returns the top one, in the low bits.
     INLINE Ints split(Floats values, Noise& noise, int i, auto lanes) const {
       const Ints bits = kKeepsLowHalf ? to_bits(values) : round_to_bf16(values, noise.next(16));
-      if constexpr (kKeepsLowHalf) store(low + i, bits & 0xFFFF, lanes);
-      const Ints second = kMoment == kExpAvg ? (bits >> 15 & 0xFE) | shift_right(bits, 31) : bits >> 16 & 0xFF;
-      store(middle + i, second, lanes);
-      return kMoment == kExpAvg ? bits >> 23 & 0xFF : shift_right(bits, 24);
+      if constexpr (kKeepsLowHalf) store(low + i, low_bits<uint16_t>(bits), lanes);
+      const Ints second = kMoment == kExpAvg ? select_bits(0x80, bits >> 24, bits >> 16) : bits >> 16;
+      store(middle + i, low_bits<uint8_t>(second), lanes);
+      return kMoment == kExpAvg ? bits >> 23 : shift_right(bits, 24);
     }
   };
 
@@ -59,7 +62,7 @@ class LosslessState {
     for (int moment = 0; moment < 2 + job.amsgrad; ++moment) {
       const Page& page = job.pages[moment];
       readers[moment] = PageReader((const uint8_t*)job.state[moment * kParts], page.length, job.size);
-      writers[moment] = PageWriter(page.spare, job.size);
+      writers[moment] = PageWriter(page.rewritten, job.size);
     }
   }
 

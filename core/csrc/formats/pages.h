@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kGroup = 16, kVectorBytes = 4 * kLanes;
 
+typedef uint8_t Group __attribute__((vector_size(kGroup)));
 typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
 typedef uint64_t Octets __attribute__((vector_size(kVectorBytes)));  // eight bytes to a lane
 
@@ -43,32 +44,52 @@ INLINE Bytes group_tops(Bytes x) {
   return greatest(x, (Bytes)other_half);
 }
 
-// One value for each group of a chunk.
-typedef uint8_t PerGroup __attribute__((vector_size(kGroup)));
-typedef uint64_t TwoOctets __attribute__((vector_size(kGroup)));
+constexpr uint64_t kEveryByte = 0x0101010101010101u;
 
-INLINE int bit_length(unsigned value) { return 31 - __builtin_clz(2 * value + 1); }
-INLINE int sum_of(PerGroup x) { return (((TwoOctets)x)[0] + ((TwoOctets)x)[1]) * 0x0101010101010101u >> 56; }  // under 256
-INLINE uint8_t top_of(PerGroup x) {
-  uint8_t top = 0;
-  for (int i = 0; i < kGroup; ++i) top = greatest<uint8_t>(top, x[i]);
-  return top;
-}
+INLINE int bit_length(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
+
+// A byte for each group of a chunk, or for each element of a group.
+struct Sixteen {
+  uint64_t halves[2];
+
+  INLINE int operator[](int index) const { return uint8_t(halves[index / 8] >> index % 8 * 8); }
+  INLINE void set(int index, uint64_t value) { halves[index / 8] |= value << index % 8 * 8; }
+  INLINE Sixteen transposed() const { return {transpose_bits(halves[0]), transpose_bits(halves[1])}; }
+  INLINE int planes_used() const { return (bit_length(halves[0] | halves[1]) + 7) / 8; }
+
+  // Both move eight bytes at a time, and so pass the planes' end.
+  static INLINE Sixteen read_planes(const uint8_t*& source, int width) {
+    static constexpr uint64_t kMasks[] = {0, ~0ull >> 56, ~0ull >> 48, ~0ull >> 40, ~0ull >> 32, ~0ull >> 24, ~0ull >> 16, ~0ull >> 8, ~0ull};
+    const Sixteen planes{read_as<uint64_t>(source) & kMasks[width], read_as<uint64_t>(source + width) & kMasks[width]};
+    source += 2 * width;
+    return planes;
+  }
+  INLINE void write_planes(uint8_t*& target, int width) const {
+    write_at(target, halves[0]), write_at(target + width, halves[1]);
+    target += 2 * width;
+  }
+};
+
+// No byte of `values` is above `top`, so nothing borrows.
+INLINE Sixteen below(uint8_t top, Sixteen values) { return {top * kEveryByte - values.halves[0], top * kEveryByte - values.halves[1]}; }
 
 struct Header {
   uint8_t top, offset_width;
-  PerGroup widths;
+  Sixteen widths;
 
   static INLINE Header read(const uint8_t* p) {
     const uint64_t word = read_as<uint64_t>(p);
-    const PerGroup widths = (PerGroup)transpose_bits(TwoOctets{word >> 16 & 0xFFFFFF, word >> 40});
-    return {p[0], p[1], widths == 7 ? widths + 1 : widths};
+    Sixteen widths = Sixteen{word >> 16 & 0xFFFFFF, word >> 40}.transposed();
+    for (uint64_t& half : widths.halves) half += (half + kEveryByte) >> 3 & kEveryByte;  // 7 stands for 8
+    return {p[0], p[1], widths};
   }
   INLINE void write(uint8_t* p) const {
-    const TwoOctets planes = transpose_bits((TwoOctets)(widths == 8 ? widths - 1 : widths));
-    write_at(p, uint64_t(top) | uint64_t(offset_width) << 8 | planes[0] << 16 | planes[1] << 40);
+    Sixteen fields = widths;
+    for (uint64_t& half : fields.halves) half -= half >> 3 & kEveryByte;
+    const Sixteen planes = fields.transposed();
+    write_at(p, uint64_t(top) | uint64_t(offset_width) << 8 | planes.halves[0] << 16 | planes.halves[1] << 40);
   }
-  INLINE int body_bytes() const { return 2 * (offset_width + sum_of(widths)); }
+  INLINE int body_bytes() const { return 2 * (offset_width + int((widths.halves[0] + widths.halves[1]) * kEveryByte >> 56)); }
 };
 
 INLINE int64_t header_bytes(int64_t size) { return (size + kChunk - 1) / kChunk * kHeaderBytes; }
@@ -102,17 +123,14 @@ class PageReader {
       std::memset(padded, 0, sizeof padded);
       source = (const uint8_t*)std::memcpy(padded, source, body - source);
     }
-    const auto next_planes = [&](int width) INLINE_LAMBDA {
-      const TwoOctets planes{read_as<uint64_t>(source), read_as<uint64_t>(source + width)};
-      source += 2 * width;
-      return planes & (((uint64_t(1) << 4 * width) << 4 * width) - 1);
-    };
 
-    const PerGroup tops = header.top - (PerGroup)transpose_bits(next_planes(header.offset_width));
+    const uint8_t* last = source + header.body_bytes() - 2 * header.offset_width;
+    const Sixteen offsets = Sixteen::read_planes(last, header.offset_width).transposed();
     alignas(kVectorBytes) uint8_t planes[kChunk], spread_tops[kChunk];
+#pragma GCC unroll 16
     for (int group = 0; group < kGroup; ++group) {
-      write_at(planes + group * kGroup, next_planes(header.widths[group]));
-      write_at(spread_tops + group * kGroup, PerGroup{} + tops[group]);
+      write_at(planes + group * kGroup, Sixteen::read_planes(source, header.widths[group]));
+      write_at(spread_tops + group * kGroup, Group{} + uint8_t(header.top - offsets[group]));
     }
     for (int i = 0; i < kChunk; i += kVectorBytes) {
       write_at(symbols + i, read_as<Bytes>(spread_tops + i) - (Bytes)transpose_bits(read_as<Octets>(planes + i)));
@@ -131,41 +149,37 @@ class PageWriter {
   int64_t length() const { return body - page; }
 
   void write(const uint8_t* symbols) {
-    alignas(kVectorBytes) uint8_t planes[kChunk], spread_tops[kChunk], spread_ranges[kChunk];
+    alignas(kVectorBytes) uint8_t planes[kChunk], spread_tops[kChunk];
     for (int i = 0; i < kChunk; i += kVectorBytes) {
       const Bytes values = read_as<Bytes>(symbols + i), tops = group_tops(values);
       write_at(spread_tops + i, tops);
-      write_at(spread_ranges + i, group_tops(tops - values));
       write_at(planes + i, transpose_bits((Octets)(tops - values)));
     }
-    PerGroup tops{}, ranges{}, widths{};
-    for (int group = 0; group < kGroup; ++group) {
-      tops[group] = spread_tops[group * kGroup], ranges[group] = spread_ranges[group * kGroup];
-    }
-    for (int bit = 0; bit < 6; ++bit) widths -= (PerGroup)(ranges >= uint8_t(1 << bit));
-    widths = ranges >= 64 ? PerGroup{} + 8 : widths;
 
-    Header header{top_of(tops), 0, widths};
-    PerGroup offsets = widths == 8 ? PerGroup{} : header.top - tops;
-    header.offset_width = bit_length(top_of(offsets));
-    if (header.body_bytes() > kChunk) header.offset_width = 0, header.widths = PerGroup{} + 8, offsets = PerGroup{};
-    header.write(headers);
-    headers += kHeaderBytes;
-
+    Header header{};
+    Sixteen tops{};
     uint8_t* target = body;
-    const auto put_planes = [&](TwoOctets group, int width) INLINE_LAMBDA {
-      write_at(target, uint64_t(group[0])), write_at(target + width, uint64_t(group[1]));
-      target += 2 * width;
-    };
-    put_planes(transpose_bits((TwoOctets)offsets), header.offset_width);
+#pragma GCC unroll 16
     for (int group = 0; group < kGroup; ++group) {
-      if (__builtin_expect(header.widths[group] == 8, 0)) {  // measured from the chunk's top
-        put_planes(transpose_bits((TwoOctets)(header.top - read_as<PerGroup>(symbols + group * kGroup))), 8);
-      } else {
-        put_planes(read_as<TwoOctets>(planes + group * kGroup), header.widths[group]);
-      }
+      const Sixteen own = read_as<Sixteen>(planes + group * kGroup);
+      const int width = own.planes_used() + (own.planes_used() == 7);
+      own.write_planes(target, width);
+      header.widths.set(group, width);
+      tops.set(group, spread_tops[group * kGroup]);
+      header.top = greatest(header.top, spread_tops[group * kGroup]);
     }
-    body = target;
+    const Sixteen offsets = below(header.top, tops).transposed();
+    header.offset_width = offsets.planes_used();
+
+    if (header.body_bytes() <= kChunk) {
+      offsets.write_planes(target, header.offset_width);
+    } else {
+      header = {header.top, 0, {8 * kEveryByte, 8 * kEveryByte}};
+      target = body;
+      for (int i = 0; i < kChunk; i += kGroup) below(header.top, read_as<Sixteen>(symbols + i)).transposed().write_planes(target, 8);
+    }
+    header.write(headers);
+    headers += kHeaderBytes, body = target;
   }
 };
 

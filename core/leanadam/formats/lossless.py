@@ -43,9 +43,11 @@ class Lossless(Format):
         moments = []
         for name in names:
             high = symbols[name] if name == "exp_avg_sq" else symbols[name] + symbols["exp_avg_sq"]
-            bits = (high.int() << 24) | (state.tensors[f"{name}_middle"].int() << 16)
+            middle = state.tensors[f"{name}_middle"].int()
             if name == "exp_avg":
-                bits = ((bits >> 1) & 0x7FFF0000) | ((bits & 0x10000) << 15)
+                bits = ((middle & 0x80) << 24) | (high.int() << 23) | ((middle & 0x7F) << 16)
+            else:
+                bits = (high.int() << 24) | (middle << 16)
             if self.keeps_low_half:
                 bits |= state.tensors[f"{name}_low"].view(torch.int16).int() & 0xFFFF
             moments.append(from_bits(bits))
@@ -60,11 +62,13 @@ class Lossless(Format):
         for name, bits in zip(moment_names(state.amsgrad), patterns, strict=True):
             if self.keeps_low_half:
                 state.tensors[f"{name}_low"].view(torch.int16).copy_(bits)
-            if name == "exp_avg":  # its sign is noise too, so it goes below the mantissa, and the exponent to the top
-                bits = ((bits & 0x7FFF0000) << 1) | ((bits >> 15) & 0x10000)
-            state.tensors[f"{name}_middle"].copy_(bits >> 16)
+            if name == "exp_avg":  # its sign is noise too, so it goes with the mantissa
+                high, middle = bits >> 23, ((bits >> 24) & 0x80) | ((bits >> 16) & 0x7F)
+            else:
+                high, middle = bits >> 24, bits >> 16
+            state.tensors[f"{name}_middle"].copy_(middle)
             # The top byte of exp_avg_sq is half its exponent, which is about the exponent of exp_avg.
-            symbols = squares_high if name == "exp_avg_sq" else (bits >> 24).byte() - squares_high
+            symbols = squares_high if name == "exp_avg_sq" else high.byte() - squares_high
             for index, part in enumerate(symbols.split(PAGE)):
                 state.tensors[f"{name}_high"][index] = pages.pack(part)
 

@@ -24,17 +24,17 @@ def pack(symbols: Tensor) -> Tensor:
     top = tops.amax(1, keepdim=True)
     widths = _bit_length(tops - groups.amin(2))
     widths = widths.masked_fill(widths == 7, 8)
-    tops = torch.where(widths == 8, top, tops)  # eight planes hold the distance from anything
     offset_width = _bit_length((top - tops).amax(1, keepdim=True))
 
+    # A chunk never takes more than its bytes: eight planes hold the distance from anything.
     plain = offset_width + widths.sum(1, keepdim=True) > 8 * _GROUP
     widths, offset_width = widths.masked_fill(plain, 8), offset_width.masked_fill(plain, 0)
     tops = torch.where(plain, top, tops)
 
     width_planes = _transpose_bits(widths.clamp(max=7)).view(-1, 2, 8)[:, :, :_WIDTH_PLANES]
     headers = torch.cat([top, offset_width, width_planes.flatten(1)], dim=1)
-    distances = torch.cat([(top - tops).unsqueeze(1), tops.unsqueeze(2) - groups], dim=1)
-    kept = _kept_planes(torch.cat([offset_width, widths], dim=1))
+    distances = torch.cat([tops.unsqueeze(2) - groups, (top - tops).unsqueeze(1)], dim=1)
+    kept = _kept_planes(torch.cat([widths, offset_width], dim=1))
     return torch.cat([headers.view(-1), _transpose_bits(distances).view(-1)[kept]])
 
 
@@ -44,7 +44,7 @@ def unpack(page: Tensor, size: int) -> Tensor:
     kept = _kept_planes(widths)
     planes = torch.zeros(kept.shape, dtype=torch.uint8, device=page.device).masked_scatter_(kept, body)
     distances = _transpose_bits(planes).view(-1, _GROUP + 1, _GROUP)
-    return ((top - distances[:, 0]).unsqueeze(2) - distances[:, 1:]).view(-1)[:size]
+    return ((top - distances[:, -1]).unsqueeze(2) - distances[:, :-1]).view(-1)[:size]
 
 
 def is_whole(page: Tensor, size: int) -> bool:
@@ -62,7 +62,7 @@ def _read_headers(page: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
     planes = torch.zeros(chunks, 2, 8, dtype=torch.uint8, device=page.device)
     planes[:, :, :_WIDTH_PLANES] = headers[:, 2:].view(chunks, 2, _WIDTH_PLANES)
     widths = _transpose_bits(planes).view(chunks, _GROUP)
-    widths = torch.cat([headers[:, 1:2], widths.masked_fill(widths == 7, 8)], dim=1)
+    widths = torch.cat([widths.masked_fill(widths == 7, 8), headers[:, 1:2]], dim=1)
     return headers[:, :1], widths, page[chunks * HEADER_BYTES :]
 
 
