@@ -145,12 +145,12 @@ INLINE Ints low_bits(Ints x) { return kLanes == 16 ? x : x & ((1 << 8 * sizeof(T
 
 INLINE Ints load(const int32_t* p) {
   Ints x;
-  std::memcpy(&x, p, sizeof x);
+  std::memcpy(&x, (const void*)p, sizeof x);
   return x;
 }
 INLINE Floats load(const float* p) { return from_bits(load((const int32_t*)p)); }
-INLINE void store(int32_t* p, Ints x) { std::memcpy(p, &x, sizeof x); }
-INLINE void store(float* p, Floats x) { std::memcpy(p, &x, sizeof x); }
+INLINE void store(int32_t* p, Ints x) { std::memcpy((void*)p, &x, sizeof x); }
+INLINE void store(float* p, Floats x) { std::memcpy((void*)p, &x, sizeof x); }
 
 // Calls `body(i, lanes)` for each vector of `count` elements. `lanes` is `All`, or an int for the ragged end.
 struct All {};

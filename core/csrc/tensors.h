@@ -71,9 +71,8 @@ inline Tensor read_tensor(const DLPackTensor& tensor, const char* subject) {
   if (size == 0) return {nullptr, 0, dtype_of(tensor)};
   require(contiguous, subject, "not contiguous");
   require(tensor.data, subject, "its storage has been freed");
-  char* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-  require(tensor.type_bits >= 8 && uintptr_t(data) % (tensor.type_bits / 8) == 0, subject, "misaligned");
-  return {data, size, dtype_of(tensor)};
+  // It may be at any address: weights that are mapped from a safetensors file often are.
+  return {static_cast<char*>(tensor.data) + tensor.byte_offset, size, dtype_of(tensor)};
 }
 
 inline Tensor read_floats(const DLPackTensor& tensor, const char* subject) {

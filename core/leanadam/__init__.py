@@ -1,6 +1,17 @@
 """Memory-efficient Adam optimizers for PyTorch. The names exported here are the public ones."""
 
-from leanadam.config import AdamConfig, Adam4bitConfig, Adam8bitConfig, AdamFp8Config, AdamWConfig, AdamW4bitConfig, AdamW8bitConfig, AdamWCompressedConfig, AdamWFp8Config, AdamWScaleConfig
+from leanadam.config import (
+    Adam4bitConfig,
+    Adam8bitConfig,
+    AdamConfig,
+    AdamFp8Config,
+    AdamW4bitConfig,
+    AdamW8bitConfig,
+    AdamWCompressedConfig,
+    AdamWConfig,
+    AdamWFp8Config,
+    AdamWScaleConfig,
+)
 from leanadam.memory import MemoryReport
 from leanadam.optimizer import Adam, AdamW
 from leanadam.presets import Adam4bit, Adam8bit, AdamFp8, AdamW4bit, AdamW8bit, AdamWCompressed, AdamWFp8, AdamWScale
@@ -8,4 +19,27 @@ from leanadam.variants import VARIANTS
 
 __version__ = "0.1.0"
 
-__all__ = ['VARIANTS', 'Adam', 'Adam4bit', 'Adam4bitConfig', 'Adam8bit', 'Adam8bitConfig', 'AdamConfig', 'AdamFp8', 'AdamFp8Config', 'AdamW', 'AdamW4bit', 'AdamW4bitConfig', 'AdamW8bit', 'AdamW8bitConfig', 'AdamWCompressed', 'AdamWCompressedConfig', 'AdamWConfig', 'AdamWFp8', 'AdamWFp8Config', 'AdamWScale', 'AdamWScaleConfig', 'MemoryReport']
+__all__ = [
+    "VARIANTS",
+    "Adam",
+    "Adam4bit",
+    "Adam4bitConfig",
+    "Adam8bit",
+    "Adam8bitConfig",
+    "AdamConfig",
+    "AdamFp8",
+    "AdamFp8Config",
+    "AdamW",
+    "AdamW4bit",
+    "AdamW4bitConfig",
+    "AdamW8bit",
+    "AdamW8bitConfig",
+    "AdamWCompressed",
+    "AdamWCompressedConfig",
+    "AdamWConfig",
+    "AdamWFp8",
+    "AdamWFp8Config",
+    "AdamWScale",
+    "AdamWScaleConfig",
+    "MemoryReport",
+]

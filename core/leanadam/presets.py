@@ -15,7 +15,14 @@ from leanadam.optimizer import Adam, AdamW, Options
 from leanadam.options import StateName
 from leanadam.weights import SIXTEEN_BIT
 
-_STATE_OF_DTYPE = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_STATE_OF_DTYPE = {
+    "float32": "fp32",
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "fp32": "fp32",
+    "bf16": "bf16",
+    "fp16": "fp16",
+}
 
 
 def _fix(options: Options, option: str, value: str, reason: str) -> None:

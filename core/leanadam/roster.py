@@ -65,6 +65,7 @@ class Roster:
 
     def admit(self, state: State, slots: Slots) -> None:
         """Allocates or converts whatever state needs it."""
+        self._intakes.reverse()
         while self._intakes:  # popped, so that state which is being converted is freed as it goes
             slots.admit(*self._intakes.pop(), state)
         self._entries = _entries(state)

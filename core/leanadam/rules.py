@@ -65,7 +65,9 @@ def coefficients(options: Hyperparameters, step: int, clip: float) -> Coefficien
         first_gain=(1 - beta1) * gain,
         beta2=beta2,
         second_gain=math.sqrt(1 - beta2) * gain,
-        eps=max(options.eps * (second if adam else 1), _TINY),  # or 0 / 0 would move an element that never had a gradient
+        eps=max(
+            options.eps * (second if adam else 1), _TINY
+        ),  # or 0 / 0 would move an element that never had a gradient
         decay=decay,
         step_size=options.lr * second / first * (1 if adam else decay),
         moves_weights=options.lr != 0,

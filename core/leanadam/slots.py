@@ -153,12 +153,18 @@ class Slots:
             shard = shard_of(member.param)
             if entry is None or (isinstance(entry, Mapping) and not entry):
                 return self._intake(member, shard, None)
-            return self._intake(member, shard, read_entry(entry, member.param, shard, member.options.seed, member.position))
+            return self._intake(
+                member, shard, read_entry(entry, member.param, shard, member.options.seed, member.position)
+            )
 
     def admit(self, member: Member, intake: Intake, state: State, copy: bool = False) -> Slot:
         """Gives the parameter its entry. With `copy`, no tensor is taken over unless it is already the entry's own."""
         slot, source = intake
-        if source is not None and self._can_keep(source, slot) and (not copy or _same_memory(source, state.get(member.param, {}))):
+        if (
+            source is not None
+            and self._can_keep(source, slot)
+            and (not copy or _same_memory(source, state.get(member.param, {})))
+        ):
             stored = source
         else:
             if copy:

@@ -15,7 +15,7 @@ from leanadam.plan import Plan
 from leanadam.rules import Moments
 from leanadam.strided import read_range
 
-TILE = 2**18
+TILE = 2**17
 """Elements that torch operations take at a time. Their temporaries then stay within some tens of megabytes."""
 
 

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leanadam.floats import HALF, INFINITY, SIGN, bf16_from_bits, bf16_to_bits, from_bits, round_to_bf16, tamed_bits, to_bits
+from leanadam.floats import (
+    HALF,
+    INFINITY,
+    SIGN,
+    bf16_from_bits,
+    bf16_to_bits,
+    from_bits,
+    round_to_bf16,
+    tamed_bits,
+    to_bits,
+)
 from leanadam.layout import TensorSpec
 from leanadam.noise import Noise
 
@@ -75,7 +85,9 @@ class Remainder(WeightMode):
         bits = bf16_to_bits(weights)
         magnitude = bits & ~SIGN
         # Under a weight that was pruned to zero, or is not finite, a remainder would wrap into another kind of value.
-        remainder = (self._remainder(stored).int() << self._dropped).masked_fill((magnitude == 0) | (magnitude >= INFINITY), 0)
+        remainder = (self._remainder(stored).int() << self._dropped).masked_fill(
+            (magnitude == 0) | (magnitude >= INFINITY), 0
+        )
         return from_bits(bits + remainder)
 
     def store(self, values: Tensor, weights: Tensor, stored: Mapping[str, Tensor], noise: Noise) -> None:

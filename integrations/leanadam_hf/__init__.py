@@ -1,0 +1,5 @@
+"""leanadam's optimizers as `optim=` values of the Hugging Face `Trainer`. Importing this changes nothing."""
+
+from leanadam_hf.registration import register, unregister
+
+__all__ = ["register", "unregister"]

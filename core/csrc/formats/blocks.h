@@ -14,7 +14,7 @@ constexpr int32_t kLeastScale = power_of_two_bits(-100);
 constexpr int kGapBits = 20;
 constexpr double kHeadroom = 1.001;
 
-struct Scales {
+struct __attribute__((packed)) Scales {
   float peak;
   uint32_t packed;
 

@@ -140,7 +140,9 @@ class BlockFormat(Format):
         return codes.view(torch.int16).int() & 0xFFFF if self.code_bytes == 2 else codes.int()
 
     def _write(self, state: StateTile, moment: str, codes: Tensor) -> None:
-        state.tensors[self._codes_of(moment).name].view(torch.int16 if self.code_bytes == 2 else torch.uint8).copy_(codes)
+        state.tensors[self._codes_of(moment).name].view(torch.int16 if self.code_bytes == 2 else torch.uint8).copy_(
+            codes
+        )
 
 
 def split(values: Tensor, state: StateTile) -> Tensor:

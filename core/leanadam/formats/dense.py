@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leanadam.floats import round_to_bf16
+from leanadam.floats import bf16_from_bits, round_to_bf16, to_bits
 from leanadam.formats.base import Format, StateTile, moment_names
 from leanadam.layout import TensorSpec
 from leanadam.noise import Noise
@@ -40,9 +40,13 @@ class DenseBf16(Dense):
 
 
 def rounded_to_bf16(moments: Moments, noise: Noise) -> list[Tensor]:
+    """What is bf16 already keeps its bits, even if it is a NaN."""
     square_noise = noise.for_exp_avg_sq()
-    squares = [round_to_bf16(moment, square_noise) for moment in moments[1:] if moment is not None]
-    return [round_to_bf16(moments.exp_avg, noise.for_exp_avg()), *squares]
+    return [
+        torch.where(to_bits(moment) & 0xFFFF == 0, bf16_from_bits(to_bits(moment)), round_to_bf16(moment, bits))
+        for moment, bits in zip(moments, (noise.for_exp_avg(), square_noise, square_noise), strict=True)
+        if moment is not None
+    ]
 
 
 FP32 = Dense("fp32", 1, torch.float32)

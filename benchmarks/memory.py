@@ -1,0 +1,99 @@
+"""Bytes of state for each parameter, and the scratch that a step takes beyond them. Linux only.
+
+Lossless state depends on its values, so it is measured on trained models.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import leanadam
+from benchmarks.contenders import GPT2_SHAPES, make_params, ours
+from benchmarks.results import report
+from leanadam.formats import FORMATS
+
+LOSSLESS = ("lossless", "lossless_bf16")
+
+
+def peak_growth(action: Callable[[], object]) -> int:
+    """How far the process's resident memory rises during `action`."""
+
+    def status(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)  # or freed memory would hide new allocations
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    action()
+    return status("VmHWM") - before
+
+
+def _bytes_each(optimizer: Any) -> float:
+    memory = optimizer.memory()
+    return float(memory.state_bytes / sum(tensor.elements for tensor in memory.tensors))
+
+
+def at_gpt2_shapes() -> list[dict[str, Any]]:
+    params = make_params(list(GPT2_SHAPES), torch.float32)
+    leanadam.AdamW(params[-1:]).step()  # torch imports much on the first one
+    rows = []
+    for state in FORMATS:
+        row: dict[str, Any] = {"state": state, "on": "GPT-2 124M's shapes"}
+        for backend in ("native", "torch"):
+            optimizer: Any = ours(state=state, backend=backend)(params, max_grad_norm=1.0)
+            bound = _bytes_each(optimizer)
+            growth = peak_growth(lambda step=optimizer.step: (step(), step()))  # type: ignore[misc]
+            row |= {"bytes each": f"{'at most ' * (state in LOSSLESS)}{bound:.3f}"}
+            row |= {f"scratch MB, {backend}": round(max(growth - optimizer.memory().state_bytes, 0) / 1e6)}
+            del optimizer
+        rows.append(row)
+    return rows
+
+
+def on_trained_models(text: Path | None) -> list[dict[str, Any]]:
+    import transformers
+
+    from benchmarks.language_model import backward, make_model, read_words
+
+    name = "distilbert/distilgpt2"
+    words = (text or Path(__file__).parents[1] / "LICENSE").read_text(encoding="utf-8-sig")
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(words, verbose=False)["input_ids"])
+    runs = [
+        ("the small model, 600 steps", make_model(0), read_words(text), 600, 1e-3, {}),
+        (
+            "distilgpt2, 60 steps",
+            transformers.AutoModelForCausalLM.from_pretrained(name),
+            tokens,
+            60,
+            5e-5,
+            {"sequence": 128, "batch": 2},
+        ),
+    ]
+    rows = []
+    for label, model, ids, steps, lr, shape in runs:
+        optimizer, generator = leanadam.AdamWCompressed(model.parameters(), lr=lr), torch.Generator().manual_seed(0)
+        for _ in range(steps):
+            backward(model, ids, generator, **shape)
+            optimizer.step()
+        for state in LOSSLESS:
+            optimizer.param_groups[0]["state"] = state
+            rows.append({"state": state, "on": label, "bytes each": f"{_bytes_each(optimizer):.3f}"})
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="WikiText-2's validation split, for the published figures")
+    args = parser.parse_args()
+    report("memory", at_gpt2_shapes() + on_trained_models(args.text), keep=args.text is not None)
+
+
+if __name__ == "__main__":
+    main()

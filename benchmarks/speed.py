@@ -1,0 +1,100 @@
+"""Time per step over that of `torch.optim.AdamW(fused=True)` on fp32 weights of the same shapes.
+
+Each round times torch and then the contender, so that both meet the same state of a noisy machine.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+import leanadam
+from benchmarks import contenders
+from benchmarks.contenders import GPT2_SHAPES, LORA_SHAPES, Factory, make_params, ours
+from benchmarks.results import report, summary
+from leanadam.formats import FORMATS
+
+_LONGEST_SECONDS = 15  # for a contender's rounds, after the first five
+
+
+class Row(NamedTuple):
+    name: str
+    build: Factory
+    dtype: torch.dtype = torch.float32
+    lora: bool = False
+
+
+ROWS = [
+    *(Row(state, ours(state=state)) for state in FORMATS),
+    Row("int8, AVX2", ours("avx2", state="int8")),
+    Row("int8, baseline", ours("baseline", state="int8")),
+    Row("int8, torch backend", ours(state="int8", backend="torch")),
+    Row("int8, bf16 weights", ours(state="int8"), torch.bfloat16),
+    Row("int8, 2,000 LoRA tensors", ours(state="int8"), lora=True),
+    Row("fp32, bf16 weights, exact", ours(weights="exact"), torch.bfloat16),
+    Row("AdamWScale, bf16 weights, Kahan", ours(cls=leanadam.AdamWScale, kahan_sum=True), torch.bfloat16),
+    Row("optimi, bf16 weights, Kahan", contenders.OPTIMI_KAHAN, torch.bfloat16),
+    Row("DeepSpeedCPUAdam", contenders.DEEPSPEED),
+    *(Row(name, build) for name, build in contenders.LOW_BIT_PEERS.items()),
+]
+
+
+@functools.cache
+def _params(lora: bool, dtype: torch.dtype) -> list[torch.Tensor]:
+    return make_params(list(LORA_SHAPES if lora else GPT2_SHAPES), dtype)
+
+
+@functools.cache
+def _reference(lora: bool) -> torch.optim.Optimizer:
+    return contenders.TORCH(_params(lora, torch.float32))
+
+
+def _seconds(optimizer: torch.optim.Optimizer) -> float:
+    start = time.perf_counter()
+    optimizer.step()
+    return time.perf_counter() - start
+
+
+def measure(row: Row, rounds: int) -> list[tuple[float, float]]:
+    """Pairs of torch's time and the contender's."""
+    reference, optimizer = _reference(row.lora), row.build(_params(row.lora, row.dtype), lr=1e-5)
+    for _ in range(2):  # allocation and compilation
+        reference.step()
+        optimizer.step()
+    pairs: list[tuple[float, float]] = []
+    while len(pairs) < rounds and (len(pairs) < 5 or sum(own for _, own in pairs) < _LONGEST_SECONDS):
+        pairs.append((_seconds(reference), _seconds(optimizer)))
+    return pairs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", metavar="ROW", choices=[row.name for row in ROWS], help="keeps no data")
+    parser.add_argument("--rounds", type=int, default=40)
+    args = parser.parse_args()
+    runnable = contenders.instruction_sets()
+    results: list[dict[str, Any]] = []
+    for row in ROWS:
+        if (args.only and row.name not in args.only) or ("AVX2" in row.name and "avx2" not in runnable):
+            continue
+        print(f"Timing {row.name}", flush=True)
+        pairs = measure(row, args.rounds)
+        results.append(
+            {
+                "optimizer": row.name,
+                "over torch": summary([own / theirs for theirs, own in pairs]),
+                "ms": 1e3 * statistics.median(own for _, own in pairs),
+                "torch's ms": 1e3 * statistics.median(theirs for theirs, _ in pairs),
+            }
+        )
+    print(f"leanadam runs on {runnable[0]} unless a row says otherwise.")
+    report("speed", results, keep=not args.only)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support.cases import all_cases, pairwise
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # workers that spin on each other's cores take many times as long
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="every combination of options, and the huge tensor")
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        metafunc.parametrize("case", all_cases() if metafunc.config.getoption("full") else pairwise(), ids=str)
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

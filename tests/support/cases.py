@@ -1,0 +1,87 @@
+"""The combinations that the conformance suite runs, made from the library's own tables."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import random
+from unittest import mock
+
+import torch
+
+import leanadam
+from leanadam import _native
+from leanadam.formats import FORMATS
+from leanadam.weights import WEIGHT_MODES
+
+BACKENDS = ("torch", *(f"native:{isa}" for isa in _native.instruction_sets()))
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def build(factory, params, backend="auto", **options):
+    """`backend` may name an instruction set, as in "native:avx2"."""
+    name, _, isa = backend.partition(":")
+    with mock.patch.dict(os.environ, LEANADAM_ISA=isa):
+        return factory(params, backend=name, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    variant: str
+    """A name from the table, and for the general variant a state, as in "lean_adamw:bf16"."""
+    backend: str
+    dtype: torch.dtype
+    weights: str
+    amsgrad: bool
+    maximize: bool
+    max_grad_norm: float | None
+    block_size: int | None
+
+    def __str__(self):
+        flags = [name for name in ("amsgrad", "maximize", "max_grad_norm", "block_size") if getattr(self, name)]
+        return "-".join([self.variant, self.backend, str(self.dtype).removeprefix("torch."), self.weights, *flags])
+
+    def build(self, params, **overrides):
+        name, _, state = self.variant.partition(":")
+        options = {key: value for key, value in vars(self).items() if key not in ("variant", "dtype")}
+        options |= {"state": state} if state else {}
+        return build(leanadam.VARIANTS[name].config().build, params, **options | overrides)
+
+
+_AXES = (
+    [*(name for name in leanadam.VARIANTS if name != "lean_adamw"), *(f"lean_adamw:{state}" for state in FORMATS)],
+    BACKENDS,
+    DTYPES,
+    ("auto", *WEIGHT_MODES),
+    (False, True),
+    (False, True),
+    (None, 0.5),
+    (None, 96),
+)
+
+
+def all_cases():
+    return [Case(*values) for values in itertools.product(*_AXES)]
+
+
+@functools.cache
+def pairwise():
+    """Few cases, in which every value of an option meets every value of every other."""
+
+    def pairs(values):
+        return set(itertools.combinations(enumerate(values), 2))
+
+    generator = random.Random(0)
+    missing = {
+        ((i, a), (j, b))
+        for (i, first), (j, second) in itertools.combinations(enumerate(_AXES), 2)
+        for a, b in itertools.product(first, second)
+    }
+    chosen = []
+    while missing:
+        fixed = dict(min(missing, key=str))
+        candidates = [[fixed.get(i, generator.choice(axis)) for i, axis in enumerate(_AXES)] for _ in range(30)]
+        best = max(candidates, key=lambda values: len(pairs(values) & missing))
+        missing -= pairs(best)
+        chosen.append(Case(*best))
+    return chosen

@@ -1,0 +1,114 @@
+"""A decoder written from docs/formats.md alone, in NumPy, to hold the page and the library to each other."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import torch
+
+FP32, FP64, INT8, INT4, FP8, FP16, BF16, LOSSLESS, LOSSLESS_BF16 = range(1, 10)
+PAGE = 2**18
+
+
+def mix(key, value):
+    z = (key + (value + 1) * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def word(seed, stream, step, use, index):
+    hashed = mix(mix(mix(mix(mix(0, seed), stream), step), use), index // 256)
+    return (hashed + index % 256 * (hashed >> 32)) % 2**32
+
+
+def as_float(bits):
+    return bits.astype(np.uint32).view(np.float32)
+
+
+def integers(tensor, dtype=np.uint8):
+    return np.frombuffer(tensor.contiguous().numpy().tobytes(), dtype).astype(np.int64)
+
+
+def decode(entry, shape, seed):
+    """The moments by name, flat."""
+    names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if any(key.startswith("max_") for key in entry) else [])]
+    if entry["format"] in (FP32, FP64, BF16):
+        return {name: entry[name].float().numpy().ravel() for name in names}
+    if entry["format"] in (LOSSLESS, LOSSLESS_BF16):
+        return _decode_lossless(entry, names, math.prod(shape))
+    return _decode_blocks(entry, names, shape, seed)
+
+
+def _decode_blocks(entry, names, shape, seed):
+    kind, size, block = entry["format"], math.prod(shape), entry["block_size"]
+    suffix = {INT8: "int8", INT4: "int4", FP8: "fp8", FP16: "fp16"}[kind]
+    columns = math.prod(shape[1:]) if block > 1 and math.prod(shape[1:]) >= 64 else size
+    index = np.arange(size)
+    block_of = index // columns * -(-columns // block) + index % columns // block
+
+    def codes(name):
+        return integers(entry[f"{name}_{suffix}"], "<u2" if kind == FP16 else np.uint8)
+
+    def squares(code, scales, coding):
+        peak, packed = integers(scales, "<u4").reshape(-1, 2)[block_of].T
+        gap = packed % 2**20
+        if coding in (INT8, INT4):
+            ratio = as_float(0x3F800000 - ((255 - code) * gap if coding == INT8 else (15 - code) * 16 * gap))
+        else:
+            half = (code << 7 if coding == FP8 else code).astype(np.uint16).view(np.float16)
+            ratio = half.astype(np.float32) / 2**15
+        return np.where(code == 0, 0, ratio * as_float(peak)), ratio, as_float(packed >> 20 << 19)
+
+    first, second = divmod(integers(entry["moments_int4"]), 16) if kind == INT4 else map(codes, names[:2])
+    exp_avg_sq, ratio, scale = squares(second, entry["scales"], kind)
+    if kind in (INT8, INT4):
+        levels = 256 if kind == INT8 else 16
+        dither = np.array([word(seed, entry["stream"], int(entry["step"]), 1, i) % 2**24 for i in range(size)])
+        value = (np.where(first < levels // 2, first, first - levels) + dither / 2**24).astype(np.float32)
+    elif kind == FP8:
+        value = first.astype(np.uint8).view(ml_dtypes.float8_e3m4).astype(np.float32)
+    else:
+        value = first.astype(np.uint16).view(np.float16).astype(np.float32)
+    root = as_float((ratio.view(np.uint32) >> 1) + 0x1FC00000)
+    moments = {"exp_avg": np.where(second == 0, 0, value * scale * root), "exp_avg_sq": exp_avg_sq}
+    for name in names[2:]:
+        moments[name] = squares(codes(name), entry[f"{name}_scales"], INT8 if kind == INT4 else kind)[0]
+    return moments
+
+
+def unpack_page(page, size):
+    chunks = -(-size // 256)
+    headers, body = iter(page[: 8 * chunks]), iter(page[8 * chunks :])
+
+    def sixteen(source, width):
+        halves = [[next(source) for _ in range(width)] for _ in range(2)]
+        return [sum((plane >> j & 1) << k for k, plane in enumerate(half)) for half in halves for j in range(8)]
+
+    symbols = []
+    for _ in range(chunks):
+        top, offset_width, widths = next(headers), next(headers), sixteen(headers, 3)
+        distances = [sixteen(body, 8 if width == 7 else width) for width in widths]
+        for offset, group in zip(sixteen(body, offset_width), distances, strict=True):
+            symbols += [(top - offset - distance) % 256 for distance in group]
+    assert next(body, None) is None
+    return symbols[:size]
+
+
+def _decode_lossless(entry, names, size):
+    def symbols(name):
+        pages = entry[f"{name}_high"]
+        if isinstance(pages, torch.Tensor):
+            return integers(pages)
+        return np.concatenate([unpack_page(page.tolist(), min(PAGE, size - PAGE * i)) for i, page in enumerate(pages)])
+
+    moments = {}
+    for name in names:
+        high = symbols(name) if name == "exp_avg_sq" else (symbols(name) + symbols("exp_avg_sq")) % 256
+        middle = integers(entry[f"{name}_middle"])
+        low = integers(entry[f"{name}_low"], "<u2") if entry["format"] == LOSSLESS else 0
+        upper = (
+            (middle >> 7) << 31 | high << 23 | (middle % 128) << 16 if name == "exp_avg" else high << 24 | middle << 16
+        )
+        moments[name] = as_float(upper | low)
+    return moments

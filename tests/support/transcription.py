@@ -1,0 +1,36 @@
+"""The two rules as their definitions state them, in fp64, sharing nothing with the library."""
+
+import math
+
+import torch
+
+
+class Transcription:
+    def __init__(self, params, group, max_grad_norm=None):
+        self.weights = [param.detach().double().clone() for param in params]
+        self.moments = [[torch.zeros_like(each) for _ in range(3)] for each in self.weights]
+        self.group, self.max_grad_norm, self.steps = group, max_grad_norm, 0
+
+    def step(self, grads):
+        self.steps += 1
+        grads = [grad.double() for grad in grads]
+        scale = -1.0 if self.group["maximize"] else 1.0
+        if self.max_grad_norm:
+            scale *= min(1.0, self.max_grad_norm / (math.hypot(*(grad.norm() for grad in grads)) + 1e-6))
+        for index, grad in enumerate(grads):
+            self.weights[index] = self._update(self.weights[index], grad * scale, self.moments[index])
+
+    def _update(self, p, g, moments):
+        group = self.group
+        lr, (beta1, beta2), eps, decay = group["lr"], group["betas"], group["eps"], group["weight_decay"]
+        if not group["decoupled_weight_decay"]:
+            g, decay = g + decay * p, 0
+        m = moments[0] = beta1 * moments[0] + (1 - beta1) * g
+        v = moments[1] = beta2 * moments[1] + (1 - beta2) * g * g
+        if group["amsgrad"]:
+            v = moments[2] = torch.maximum(moments[2], v)
+        first, second = (1 - beta1**self.steps, 1 - beta2**self.steps) if group["bias_correction"] else (1, 1)
+        if group["rule"] == "adam":
+            return p * (1 - lr * decay) - lr * (m / first) / ((v / second).sqrt() + eps)
+        size = lr * max(1e-3, p[p.isfinite()].square().mean().sqrt().item()) * math.sqrt(second) / first
+        return (p - size * m / (v.sqrt() + eps)) * (1 - lr * decay)
