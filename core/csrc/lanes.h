@@ -152,14 +152,13 @@ INLINE Floats load(const float* p) { return from_bits(load((const int32_t*)p)); 
 INLINE void store(int32_t* p, Ints x) { std::memcpy((void*)p, &x, sizeof x); }
 INLINE void store(float* p, Floats x) { std::memcpy((void*)p, &x, sizeof x); }
 
-// Calls `body(i, lanes)` for each vector of `count` elements. `lanes` is `All`, or an int for the ragged end.
+// Calls `body(i, lanes)` for each vector of a range. `lanes` is `All`, or an int for the ragged end.
 struct All {};
-template <class Body>
-INLINE void for_each_vector(int count, Body body) {
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) body(i, All{});
-  if (i < count) body(i, count - i);
+INLINE void for_each_vector(int64_t start, int64_t stop, auto body) {
+  for (; start + kLanes <= stop; start += kLanes) body(start, All{});
+  if (__builtin_expect(start < stop, 0)) body(start, int(stop - start));
 }
+INLINE void for_each_vector(int64_t count, auto body) { for_each_vector(0, count, body); }
 
 template <class T>
 INLINE auto load(const T* p, All) { return load(p); }
@@ -180,20 +179,19 @@ INLINE void store(T* p, Vector x, int lanes) {
   std::memcpy(p, padded, lanes * sizeof(T));
 }
 
-// Stores `produce(i, lanes)` for each vector of `count` elements. Bytes saturate, and are packed four vectors at a time.
+// Stores `produce(i, lanes)` for each vector of a range. Bytes saturate, and are packed four vectors at a time.
 template <class T, class Produce>
-INLINE void store_each(T* p, int count, Produce produce) {
-  int start = 0;
+INLINE void store_each(T* p, int64_t start, int64_t stop, Produce produce) {
   if constexpr (sizeof(T) == 1) {
-    for (; start + 4 * kLanes <= count; start += 4 * kLanes) {
+    for (; start + 4 * kLanes <= stop; start += 4 * kLanes) {
       const Ints a = produce(start, All{}), b = produce(start + kLanes, All{});
       const Ints c = produce(start + 2 * kLanes, All{}), d = produce(start + 3 * kLanes, All{});
       store_four(p + start, a, b, c, d);
     }
   }
-  for_each_vector(count - start, [&](int i, auto lanes) INLINE_LAMBDA {
-    const Ints x = produce(start + i, lanes);
-    store(p + start + i, sizeof(T) == 1 ? least(x, splat(255)) : x, lanes);
+  for_each_vector(start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+    const Ints x = produce(i, lanes);
+    store(p + i, sizeof(T) == 1 ? least(x, splat(255)) : x, lanes);
   });
 }
 

@@ -41,14 +41,14 @@ class Noise {
 
   INLINE Ints next(int bits) {
     Words result = words;
-    if (__builtin_expect(left < kLanes, 0)) {
-      const int ending = left;
+    if (__builtin_expect((left -= kLanes) < 0, 0)) {
+      const int ending = left + kLanes;
       ++run;
       enter_run(-ending);
+      left -= kLanes;
       result = (Ints)lane_numbers() < ending ? result : words;
     }
     words += stride;
-    left -= kLanes;
     return (Ints)result & ((1 << bits) - 1);
   }
 };

@@ -17,7 +17,7 @@ Sum sum_squares(const void* tensor, int64_t start, int count, bool finite_only) 
   const auto* values = (const typename Type::Element*)tensor + start;
   Doubles low_sum{}, high_sum{};
   Ints dropped{};
-  for_each_vector(count, [&](int i, auto lanes) INLINE_LAMBDA {
+  for_each_vector(count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
     Floats x = Type::read(values + i, lanes);
     if (finite_only) {
       const Ints magnitude = to_bits(x) & kMagnitude;

@@ -25,7 +25,7 @@ struct Averages {
       : grads((const typename Grad::Element*)grads), roots(strip.roots),
         beta1(c.beta1), first_gain(c.first_gain), beta2(c.beta2), second_gain(c.second_gain) {}
 
-  INLINE Moments operator()(int i, Moments old, auto lanes) const {
+  INLINE Moments operator()(int64_t i, Moments old, auto lanes) const {
     prefetch(grads + i);
     const Floats grad = Grad::read(grads + i, lanes), scaled = grad * second_gain;
     const Moments moments{old.exp_avg * beta1 + grad * first_gain, old.exp_avg_sq * beta2 + scaled * scaled};
@@ -40,7 +40,7 @@ void move_weights(const Job& job, const Strip& strip) {
   const float *exp_avg = strip.exp_avg, *roots = strip.roots;
   const Coefficients c = job.coefficients;
   Noise noise(strip.weight_key, strip.first);
-  for_each_vector(strip.size, [&](int i, auto lanes) INLINE_LAMBDA {
+  for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
     const Floats change = load(exp_avg + i, lanes) / (load(roots + i) + c.eps) * c.step_size;
     mode.write(i, mode.read(i, lanes) * c.decay - change, noise, lanes);
   });
@@ -49,7 +49,7 @@ void move_weights(const Job& job, const Strip& strip) {
 template <class Mode>
 void read_weights(const Job& job, const Strip& strip, float* values) {
   const Mode mode(job, strip.start);
-  for_each_vector(strip.size, [&](int i, auto lanes) INLINE_LAMBDA { store(values + i, mode.read(i, lanes)); });
+  for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA { store(values + i, mode.read(i, lanes)); });
 }
 
 template <class Mode>
@@ -61,13 +61,13 @@ template <class Grad>
 void add_l2(const Job& job, const Strip& strip, const typename Grad::Element* grads, float* sums) {
   job.mode->read(job, strip, sums);
   const Coefficients c = job.coefficients;
-  for_each_vector(strip.size, [&](int i, auto lanes) INLINE_LAMBDA {
+  for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
     store(sums + i, Grad::read(grads + i, lanes) * c.grad_scale + load(sums + i) * c.l2);
   });
 }
 
 inline void raise_maximum(const Strip& strip) {
-  for_each_vector(strip.size, [&](int i, auto lanes) INLINE_LAMBDA {
+  for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
     const Floats before = load(strip.max_exp_avg_sq + i, lanes), squares = load(strip.exp_avg_sq + i, lanes);
     const Floats largest = before >= squares ? before : squares;
     store(strip.max_exp_avg_sq + i, largest, lanes);

@@ -62,7 +62,7 @@ class SmallFloat:
 
     @property
     def _rebias(self) -> int:
-        return (128 - 2 ** (self.exponent_bits - 1)) << 23
+        return (128 - (1 << (self.exponent_bits - 1))) << 23
 
     @property
     def _sign_bit(self) -> int:
@@ -84,7 +84,7 @@ class SmallFloat:
     def _fold(self, values: Tensor, noise: Tensor) -> Tensor:
         magnitude = values.abs()
         folded = torch.maximum(magnitude, (magnitude + self._least_normal) * 0.5)
-        return tamed_bits(folded) + (noise & (2**self._dropped - 1))
+        return tamed_bits(folded) + (noise & ((1 << self._dropped) - 1))
 
     def _unfold(self, bits: Tensor, sign: Tensor) -> Tensor:
         folded = from_bits(bits)

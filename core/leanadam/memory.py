@@ -62,7 +62,8 @@ class MemoryReport:
             f"Optimizer state{'' if self.allocated else ', from the first step'}: {readable(self.state_bytes)} for "
             f"{elements:,} parameters, {self.state_bytes / max(elements, 1):.2f} bytes each "
             f"(fp32 Adam: {readable(8 * elements)})",
-            f"  device {readable(self.device_bytes)}, host {readable(self.host_bytes)}, disk {readable(self.disk_bytes)}",
+            f"  device {readable(self.device_bytes)}, host {readable(self.host_bytes)}, "
+            f"disk {readable(self.disk_bytes)}",
         ]
         kinds = defaultdict(list)
         for tensor in self.tensors:

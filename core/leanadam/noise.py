@@ -30,7 +30,7 @@ def _wrap(value: _Word) -> _Word:
 
 
 def _fold(value: _Word, shift: int) -> _Word:
-    return value ^ ((value >> shift) & (2 ** (64 - shift) - 1))
+    return value ^ ((value >> shift) & ((1 << (64 - shift)) - 1))
 
 
 def _absorb(key: int, value: _Word) -> _Word:
@@ -62,4 +62,4 @@ class Noise:
         hashes = _absorb(_absorb(self._key, use), runs).unsqueeze(1)
         offset, slope = (hashes & 0xFFFFFF).int(), ((hashes >> 32) & 0xFFFFFF).int()
         words = offset + torch.arange(RUN, dtype=torch.int32, device=self._device) * slope
-        return words.view(-1)[self._first % RUN :][: self._count] & (2**bits - 1)
+        return words.view(-1)[self._first % RUN :][: self._count] & ((1 << bits) - 1)

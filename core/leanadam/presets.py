@@ -25,13 +25,12 @@ _STATE_OF_DTYPE = {
 }
 
 
-def _fix(options: Options, option: str, value: str, reason: str) -> None:
+def _fix(options: Any, option: str, value: str, reason: str) -> None:
     """Sets an option that `reason` implies, unless the caller has asked for something else."""
-    mutable: Any = options
-    asked = str(mutable.get(option) or "auto").strip().lower()
+    asked = str(options.get(option) or "auto").strip().lower()
     if asked not in ("auto", value):
         raise ValueError(f"{reason} means {option}='{value}', which conflicts with {option}='{asked}'. Drop one.")
-    mutable[option] = value
+    options[option] = value
 
 
 class _LowBit(Adam):

@@ -31,6 +31,9 @@ class Moments(NamedTuple):
     exp_avg_sq: Tensor
     max_exp_avg_sq: Tensor | None = None
 
+    def present(self) -> list[Tensor]:
+        return [moment for moment in self if moment is not None]
+
 
 class Coefficients(NamedTuple):
     """The scalars of one parameter's step, in the order that kernels take them."""

@@ -39,7 +39,7 @@ def shard_of(param: Tensor) -> Shard:
     if any(placement.is_partial() for placement in param.placements):
         raise ValueError("a DTensor parameter with a Partial placement can't be trained: redistribute it first")
     local_shape = tuple(local(param).shape)
-    offsets = param.__create_chunk_list__()[0].offsets  # type: ignore[no-untyped-call]
+    offsets = param.__create_chunk_list__()[0].offsets
     # The shards laid end to end, so that no two share random bits.
     first = sum(
         math.prod(local_shape[:dim]) * offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets)

@@ -1,7 +1,7 @@
 """Ties each parameter to its entry in `optimizer.state`.
 
-The entry is the truth, and anyone may write to it: wrappers put raw checkpoint entries there, trainers move its tensors,
-users clear it. A slot only remembers that an entry has been checked, and notices when that no longer holds.
+The entry is the truth, and anyone may write to it: wrappers put raw checkpoint entries there, trainers move its
+tensors, users clear it. A slot only records that an entry has been checked, and what follows from that.
 """
 
 from __future__ import annotations

@@ -90,5 +90,5 @@ class Stored(NamedTuple):
         parts = []
         for tile in self.layout.tiles(TILE, start, stop):
             wanted = slice(max(start - tile.start, 0), stop - tile.start)
-            parts.append([moment[wanted] for moment in self.cut(tile).decode() if moment is not None])
+            parts.append([moment[wanted] for moment in self.cut(tile).decode().present()])
         return Moments(*(torch.cat(pieces) for pieces in zip(*parts, strict=True)))

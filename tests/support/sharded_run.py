@@ -1,7 +1,7 @@
 """One leg of a run under FSDP2 on gloo: `sharded_run.py FOLDER RANKS FIRST_STEP`.
 
-From step 0 it takes four steps on known gradients, and saves after two through torch.distributed.checkpoint. From step 2
-it resumes. Either way it leaves each configuration's whole weights and moments in FOLDER/results.pt.
+From step 0 it takes four steps on known gradients, and saves after two through torch.distributed.checkpoint. From
+step 2 it resumes. Either way it leaves each configuration's whole weights and moments in FOLDER/results.pt.
 """
 
 import os

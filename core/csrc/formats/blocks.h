@@ -33,7 +33,7 @@ struct Range {
 
   static Range of_used(const float* squares, int size) {
     Ints below_infinity{}, highest{};
-    for_each_vector(size, [&](int i, auto) INLINE_LAMBDA {
+    for_each_vector(size, [&](int64_t i, auto) INLINE_LAMBDA {
       const Floats x = load(squares + i);
       below_infinity = greatest(below_infinity, where_positive(x, wrapping_add(~to_bits(x), splat(kInfinity + 1))));
       highest = greatest(highest, where_positive(x, to_bits(x)));
@@ -55,10 +55,10 @@ struct SeparateCodes {
 
   INLINE SeparateCodes(const Job& job, int64_t start)
       : first((Code*)job.state[0] + start), second((Code*)job.state[1] + start) {}
-  INLINE Ints read_first(int i, auto lanes) const { return prefetch(first + i), load(first + i, lanes); }
-  INLINE Ints read_second(int i, auto lanes) const { return prefetch(second + i), load(second + i, lanes); }
-  INLINE void write_second(int size, auto produce) const { store_each(second, size, produce); }
-  INLINE void write_first(int size, auto produce) const { store_each(first, size, produce); }
+  INLINE Ints read_first(int64_t i, auto lanes) const { return prefetch(first + i), load(first + i, lanes); }
+  INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(second + i), load(second + i, lanes); }
+  INLINE void write_second(int start, int stop, auto produce) const { store_each(second, start, stop, produce); }
+  INLINE void write_first(int start, int stop, auto produce) const { store_each(first, start, stop, produce); }
 };
 
 // In scratch, lanes past a strip's end hold the zeros that decoding left there, so it is read in whole vectors.
@@ -70,7 +70,12 @@ class BlockState {
 
   const Job& job;
   const uint64_t earlier_key, first_key, second_key;
+
+  // What the passes need of each block. It is worked out in loops of its own, in which the divisions overlap.
   Range ranges[kMostBlocks];
+  Second codings[kMostBlocks];
+  float inverses[kMostBlocks];  // of the peak, and then of the scale
+  int32_t widest_ratios[kMostBlocks];
   bool is_usual[kMostBlocks];  // no zero, no non-finite value and nothing under the floor: encoding needs no guards
 
  public:
@@ -86,20 +91,21 @@ class BlockState {
         second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {}
 
   void advance(const Strip& strip, const auto averages) {
-    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
-      const Scales scales = scales_of(strip, kScales)[block];
-      const Codes codes(job, strip.start + start);
+    Scales* all_scales = scales_of(strip, kScales);
+    const Codes codes(job, strip.start);
+    float *exp_avg = strip.exp_avg, *exp_avg_sq = strip.exp_avg_sq;
+    Noise noise(earlier_key, strip.first);
+    for_each_block(strip, [&](int block, int start, int stop) INLINE_LAMBDA {
+      const Scales scales = all_scales[block];
       const First first(scales.scale());
       const Second second(scales.gap());
-      float *exp_avg = strip.exp_avg + start, *exp_avg_sq = strip.exp_avg_sq + start;
-      Noise noise(earlier_key, strip.first + start);
       Ints lowest = splat(kInfinity), highest{};
-      for_each_vector(size, [&](int i, auto lanes) INLINE_LAMBDA {
+      for_each_vector(start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         const Ints code = codes.read_second(i, lanes), ratios = second.decode(code);
         const Floats ratio = first.decode(codes.read_first(i, lanes), noise);
         const Moments old{code != 0 ? ratio * rough_root(ratios) : Floats{},
                           code != 0 ? from_bits(ratios) * scales.peak : Floats{}};
-        const Moments moments = averages(start + i, old, lanes);
+        const Moments moments = averages(i, old, lanes);
         store(exp_avg + i, moments.exp_avg);
         store(exp_avg_sq + i, moments.exp_avg_sq);
         lowest = least(lowest, to_bits(moments.exp_avg_sq));
@@ -108,22 +114,24 @@ class BlockState {
       ranges[block] = Range::across(lowest, highest);
     });
     // Done here so that its divisions finish while the weights move.
-    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
+    for_each_block(strip, [&](int block, int start, int stop) INLINE_LAMBDA {
       const bool all_used = ranges[block].all_used();
-      const Range range = all_used ? ranges[block] : Range::of_used(strip.exp_avg_sq + start, size);
+      const Range range = all_used ? ranges[block] : Range::of_used(exp_avg_sq + start, stop - start);
       const int32_t gap = Second::gap(range.least_ratio());
-      scales_of(strip, kScales)[block] = {range.peak(), uint32_t(gap)};
-      is_usual[block] = all_used && range.least_ratio() >= Second(gap).floor;
+      all_scales[block] = {range.peak(), uint32_t(gap)};
+      codings[block] = Second(gap);
+      inverses[block] = 1 / range.peak();
+      is_usual[block] = all_used && range.least_ratio() >= codings[block].floor;
     });
   }
 
   void decode_maximum(const Strip& strip) {
-    for_each_block(strip, [&](int block, int start, int size) {
+    for_each_block(strip, [&](int block, int start, int stop) {
       const Scales scales = scales_of(strip, kMaxScales)[block];
       const Maximum coding(scales.gap());
-      const Code* codes = (const Code*)job.state[kMaxCodes] + strip.start + start;
-      float* squares = strip.max_exp_avg_sq + start;
-      for_each_vector(size, [=](int i, auto lanes) INLINE_LAMBDA {
+      const Code* codes = (const Code*)job.state[kMaxCodes] + strip.start;
+      float* squares = strip.max_exp_avg_sq;
+      for_each_vector(start, stop, [=](int64_t i, auto lanes) INLINE_LAMBDA {
         const Ints code = load(codes + i, lanes);
         store(squares + i, code != 0 ? from_bits(coding.decode(code)) * scales.peak : Floats{});
       });
@@ -131,26 +139,54 @@ class BlockState {
   }
 
   void encode(const Strip& strip) {
-    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
-      is_usual[block] ? encode_second<true>(strip, block, start, size) : encode_second<false>(strip, block, start, size);
+    Scales* scales = scales_of(strip, kScales);
+    const Codes codes(job, strip.start);
+    float *exp_avg = strip.exp_avg, *exp_avg_sq = strip.exp_avg_sq;
+
+    // This pass also turns `exp_avg` into the ratios that its codes will hold.
+    Noise second_noise(second_key, strip.first);
+    for_each_block(strip, [&](int block, int start, int stop) INLINE_LAMBDA {
+      const Second second = codings[block];
+      const float inverse_peak = inverses[block];
+      Ints widest{};
+      const auto encode_second = [&](bool usual) INLINE_LAMBDA {
+        codes.write_second(start, stop, [&](int64_t i, auto) INLINE_LAMBDA {
+          const Floats squares = load(exp_avg_sq + i);
+          const Ints unclamped = to_bits(squares * inverse_peak), ratios = usual ? unclamped : clamp(unclamped, second.floor);
+          Ints code = second.encode(ratios, second_noise);
+          Floats first = load(exp_avg + i) / rough_root(ratios);  // after a step, finite wherever `squares` is
+          if (!usual) code = where_positive(squares, code), first = where_positive(squares, first);
+          widest = greatest(widest, to_bits(abs(first)));
+          store(exp_avg + i, first);
+          return code;
+        });
+      };
+      is_usual[block] ? encode_second(true) : encode_second(false);
+      widest_ratios[block] = greatest_lane(widest);
     });
-    for_each_block(strip, [&](int block, int start, int size) INLINE_LAMBDA {
-      const float scale = scales_of(strip, kScales)[block].scale(), inverse_scale = scale == 0 ? 0 : 1 / scale;
-      const float* ratios = strip.exp_avg + start;
-      Noise noise(first_key, strip.first + start);
-      Codes(job, strip.start + start).write_first(size, [&](int i, auto) INLINE_LAMBDA {
-        return First::encode(load(ratios + i), inverse_scale, noise);
+
+    for_each_block(strip, [&](int block, int, int) INLINE_LAMBDA {
+      const int32_t scale = to_bits(from_bits(widest_ratios[block]) * float(kHeadroom / First::kLimit));
+      if (scale >= kLeastScale) scales[block].packed |= uint32_t((scale >> (kGapBits - 1)) + 1) << kGapBits;
+      inverses[block] = scale >= kLeastScale ? 1 / scales[block].scale() : 0;
+    });
+
+    Noise first_noise(first_key, strip.first);
+    for_each_block(strip, [&](int block, int start, int stop) INLINE_LAMBDA {
+      const float inverse_scale = inverses[block];
+      codes.write_first(start, stop, [&](int64_t i, auto) INLINE_LAMBDA {
+        return First::encode(load(exp_avg + i), inverse_scale, first_noise);
       });
     });
     if (job.amsgrad) encode_maximum(strip);
   }
 
  private:
-  // Calls `body(block, start, size)`, with both numbers counted from the strip's start.
+  // Calls `body(block, start, stop)`, all counted from the strip's start.
   INLINE void for_each_block(const Strip& strip, auto body) const {
     const int size = strip.size, block_size = job.block_size;
     for (int block = 0, start = 0; start < size; ++block, start += block_size) {
-      body(block, start, least(block_size, size - start));
+      body(block, start, least(start + block_size, size));
     }
   }
 
@@ -158,39 +194,17 @@ class BlockState {
 
   static INLINE Ints clamp(Ints ratios, int32_t floor) { return greatest(least(ratios, splat(kOne)), splat(floor)); }
 
-  // Also turns `exp_avg` into the ratios that its codes will hold, and completes the scales.
-  template <bool kUsual>
-  INLINE void encode_second(const Strip& strip, int block, int start, int size) {
-    Scales& scales = scales_of(strip, kScales)[block];
-    const Second second(scales.gap());
-    const float inverse_peak = 1 / scales.peak;
-    float *exp_avg = strip.exp_avg + start, *exp_avg_sq = strip.exp_avg_sq + start;
-    Noise noise(second_key, strip.first + start);
-    Ints widest{};
-    Codes(job, strip.start + start).write_second(size, [&](int i, auto) INLINE_LAMBDA {
-      const Floats squares = load(exp_avg_sq + i);
-      const Ints ratios = kUsual ? to_bits(squares * inverse_peak) : clamp(to_bits(squares * inverse_peak), second.floor);
-      Ints code = second.encode(ratios, noise);
-      Floats first = load(exp_avg + i) / rough_root(ratios);  // after a step, finite wherever `squares` is
-      if (!kUsual) code = where_positive(squares, code), first = where_positive(squares, first);
-      widest = greatest(widest, to_bits(abs(first)));
-      store(exp_avg + i, first);
-      return code;
-    });
-    const int32_t scale = to_bits(from_bits(greatest_lane(widest)) * float(kHeadroom / First::kLimit));
-    scales.packed |= scale < kLeastScale ? 0 : uint32_t((scale >> (kGapBits - 1)) + 1) << kGapBits;
-  }
-
   void encode_maximum(const Strip& strip) {
-    for_each_block(strip, [&](int block, int start, int size) {
-      const float* largest = strip.max_exp_avg_sq + start;
-      const Range range = Range::of_used(largest, size);
+    Code* codes = (Code*)job.state[kMaxCodes] + strip.start;
+    const float* largest = strip.max_exp_avg_sq;
+    Noise noise(second_key, strip.first);
+    for_each_block(strip, [&](int block, int start, int stop) {
+      const Range range = Range::of_used(largest + start, stop - start);
       const int32_t gap = Maximum::gap(range.least_ratio());
       scales_of(strip, kMaxScales)[block] = {range.peak(), uint32_t(gap)};
       const Maximum coding(gap);
       const float inverse_peak = 1 / range.peak();
-      Noise noise(second_key, strip.first + start);
-      store_each((Code*)job.state[kMaxCodes] + strip.start + start, size, [&](int i, auto) INLINE_LAMBDA {
+      store_each(codes, start, stop, [&](int64_t i, auto) INLINE_LAMBDA {
         const Floats squares = load(largest + i);
         return where_positive(squares, coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise));
       });

@@ -37,6 +37,7 @@ struct FineLogGrid {
     return least((per_octave + (kOctave - 1)) / per_octave, kOctave / 8 - 1);
   }
 
+  FineLogGrid() = default;
   INLINE explicit FineLogGrid(int32_t gap) : spacing(gap), floor(kOne - gap * kSteps), inverse_spacing(1 / float(gap)) {}
   INLINE Ints encode(Ints ratios, Noise& noise) const {
     const Floats position = to_float(ratios - floor) * inverse_spacing;
@@ -55,6 +56,7 @@ struct CoarseLogGrid {
     return least(greatest((kOne - 4 + kPerGap - 1 - least_ratio) / kPerGap, 1), 3 * kOctave / 2 / kUnit);
   }
 
+  CoarseLogGrid() = default;
   INLINE explicit CoarseLogGrid(int32_t gap)
       : spacing(gap * kUnit), floor(kOne - gap * kPerGap), inverse_spacing(1 / float(spacing)) {}
   INLINE Ints encode(Ints ratios, Noise& noise) const {
@@ -73,11 +75,11 @@ struct SharedByte {
   uint8_t* codes;
 
   INLINE SharedByte(const Job& job, int64_t start) : codes((uint8_t*)job.state[0] + start) {}
-  INLINE Ints read_first(int i, auto lanes) const { return load(codes + i, lanes) >> 4; }
-  INLINE Ints read_second(int i, auto lanes) const { return prefetch(codes + i), load(codes + i, lanes) & 0xF; }
-  INLINE void write_second(int size, auto produce) const { store_each(codes, size, produce); }
-  INLINE void write_first(int size, auto produce) const {
-    store_each(codes, size, [&](int i, auto lanes) INLINE_LAMBDA { return produce(i, lanes) << 4 | load(codes + i, lanes); });
+  INLINE Ints read_first(int64_t i, auto lanes) const { return load(codes + i, lanes) >> 4; }
+  INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(codes + i), load(codes + i, lanes) & 0xF; }
+  INLINE void write_second(int start, int stop, auto produce) const { store_each(codes, start, stop, produce); }
+  INLINE void write_first(int start, int stop, auto produce) const {
+    store_each(codes, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA { return produce(i, lanes) << 4 | load(codes + i, lanes); });
   }
 };
 

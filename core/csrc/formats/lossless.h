@@ -24,7 +24,7 @@ class LosslessState {
         : middle((uint8_t*)job.state[kMoment * kParts + 1] + strip.start),
           low(kKeepsLowHalf ? (uint16_t*)job.state[kMoment * kParts + 2] + strip.start : nullptr) {}
 
-    INLINE Floats join(Ints high, int i, auto lanes) const {
+    INLINE Floats join(Ints high, int64_t i, auto lanes) const {
       prefetch(middle + i);
       const Ints second = load(middle + i, lanes);
       Ints bits = kMoment == kExpAvg ? select_bits(kInfinity, high << 23, (Ints)((Words)second * 0x01010000))
@@ -34,7 +34,7 @@ class LosslessState {
     }
 
     // Stores the lower bytes and returns the top one, in the low bits.
-    INLINE Ints split(Floats values, Noise& noise, int i, auto lanes) const {
+    INLINE Ints split(Floats values, Noise& noise, int64_t i, auto lanes) const {
       const Ints bits = kKeepsLowHalf ? to_bits(values) : round_to_bf16(values, noise.next(16));
       if constexpr (kKeepsLowHalf) store(low + i, low_bits<uint16_t>(bits), lanes);
       const Ints second = kMoment == kExpAvg ? select_bits(0x80, bits >> 24, bits >> 16) : bits >> 16;
@@ -71,7 +71,7 @@ class LosslessState {
     const Rest<kExpAvg> first(job, strip);
     const Rest<kExpAvgSq> second(job, strip);
     float *exp_avg = strip.exp_avg, *exp_avg_sq = strip.exp_avg_sq;
-    for_each_vector(strip.size, [&](int i, auto lanes) INLINE_LAMBDA {
+    for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       const Ints high = load(symbols[kExpAvgSq] + i);
       const Moments old{first.join(load(symbols[kExpAvg] + i) + high, i, lanes), second.join(high, i, lanes)};
       const Moments moments = averages(i, old, lanes);
@@ -83,7 +83,7 @@ class LosslessState {
   void decode_maximum(const Strip& strip) {
     unpack(kMaxExpAvgSq, strip);
     const Rest<kMaxExpAvgSq> rest(job, strip);
-    for_each_vector(strip.size, [&](int i, auto lanes) INLINE_LAMBDA {
+    for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       store(strip.max_exp_avg_sq + i, rest.join(load(symbols[kMaxExpAvgSq] + i) + load(symbols[kExpAvgSq] + i), i, lanes));
     });
   }
@@ -105,7 +105,7 @@ class LosslessState {
     uint8_t* own = symbols[kMoment];
     const int size = strip.size;
     Noise noise(key, strip.first);
-    store_each(own, size, [&](int i, auto lanes) INLINE_LAMBDA {
+    store_each(own, 0, size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       const Ints high = rest.split(load(values + i), noise, i, lanes);
       return kMoment == kExpAvgSq ? high : (high - load(symbols[kExpAvgSq] + i)) & 0xFF;
     });

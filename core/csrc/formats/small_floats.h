@@ -25,6 +25,7 @@ struct RatioFloat {
   static constexpr int32_t kBase = power_of_two_bits(-30), floor = power_of_two_bits(-29);
 
   static INLINE int32_t gap(int32_t) { return 0; }
+  RatioFloat() = default;
   INLINE explicit RatioFloat(int32_t) {}
   INLINE Ints encode(Ints ratios, Noise& noise) const { return (ratios - kBase + noise.next(kDropped)) >> kDropped; }
   INLINE Ints decode(Ints codes) const { return (codes << kDropped) + kBase; }

@@ -84,7 +84,7 @@ def _unexpected_keys(entry: Mapping[str, Any], expected: set[str], plan: Plan | 
         return (
             f"its state is marked state='{plan.format.name}', weights='{plan.weights.name}', which has the keys "
             f"{sorted(expected)}, but it has {keys}. The checkpoint is damaged, or torch.distributed.checkpoint, "
-            "which can't convert, loaded it into an optimizer with other options: use the options that it was saved with"
+            "which can't convert, loaded it into an optimizer with other options: use those that it was saved with"
         )
     source = next((name for key, name in _FOREIGN.items() if key in entry), "neither leanadam nor torch's Adam")
     return f"its state, with the keys {keys}, was written by {source}, and can't be read. {_START_AFRESH}"

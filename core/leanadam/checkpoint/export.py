@@ -44,7 +44,7 @@ def decoded(stored: Stored, param: Tensor, shard: Shard, count: int, device: tor
     dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
     outputs = [torch.empty(shard.local_shape, dtype=dtype, device=device) for _ in range(count)]
     for tile in stored.tiles():
-        for output, moment in zip(outputs, stored.cut(tile).decode(), strict=False):
+        for output, moment in zip(outputs, stored.cut(tile).decode().present(), strict=False):
             output.view(-1)[tile.start : tile.stop] = moment
     return [distribute(output, shard.shape, param) for output in outputs]
 

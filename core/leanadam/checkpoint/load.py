@@ -73,7 +73,7 @@ def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], always_decoupled: 
     tidy_group(merged, new=False)
     if (rule := one_of("rule", saved.get("rule", live["rule"]), RULES)) != live["rule"]:
         warnings.warn(
-            f"The checkpoint's learning rate, which is now in use, was for the '{rule}' rule, not for '{live['rule']}'.",
+            f"The checkpoint's learning rate, now in use, was for the '{rule}' rule, not for '{live['rule']}'.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -44,8 +44,7 @@ def rounded_to_bf16(moments: Moments, noise: Noise) -> list[Tensor]:
     square_noise = noise.for_exp_avg_sq()
     return [
         torch.where(to_bits(moment) & 0xFFFF == 0, bf16_from_bits(to_bits(moment)), round_to_bf16(moment, bits))
-        for moment, bits in zip(moments, (noise.for_exp_avg(), square_noise, square_noise), strict=True)
-        if moment is not None
+        for moment, bits in zip(moments.present(), (noise.for_exp_avg(), square_noise, square_noise), strict=False)
     ]
 
 

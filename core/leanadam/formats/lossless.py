@@ -55,7 +55,7 @@ class Lossless(Format):
 
     def encode(self, moments: Moments, state: StateTile, noise: Noise) -> None:
         if self.keeps_low_half:
-            patterns = [to_bits(moment) for moment in moments if moment is not None]
+            patterns = [to_bits(moment) for moment in moments.present()]
         else:
             patterns = [bf16_to_bits(moment) for moment in rounded_to_bf16(moments, noise)]
         squares_high = (patterns[1] >> 24).byte()

@@ -44,7 +44,7 @@ class RatioFloat:
 
     def encode(self, ratios: Tensor, gap: Tensor, noise: Tensor) -> Tensor:
         dropped = 23 - self.mantissa_bits
-        return (ratios - _BASE + (noise & (2**dropped - 1))) >> dropped
+        return (ratios - _BASE + (noise & ((1 << dropped) - 1))) >> dropped
 
     def decode(self, codes: Tensor, gap: Tensor) -> Tensor:
         return (codes << (23 - self.mantissa_bits)) + _BASE

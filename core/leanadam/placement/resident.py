@@ -13,13 +13,13 @@ from leanadam.layout import Layout
 from leanadam.plan import Plan
 from leanadam.stored import TILE
 from leanadam.strided import copy_to_range
-from leanadam.weights import STOCHASTIC
+from leanadam.weights import STOCHASTIC, WeightMode
 
 _BATCH = 100  # tensors a call: few enough that their descriptions stay in cache, and die before a garbage collection
 
 
 class Placement:
-    automatic_weights = STOCHASTIC
+    automatic_weights: WeightMode = STOCHASTIC
 
     def allocate(self, plan: Plan, layout: Layout, device: torch.device) -> dict[str, Any]:
         return {spec.name: spec.zeros(layout, device) for spec in plan.specs}
