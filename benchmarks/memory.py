@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,6 @@ def _bytes_each(optimizer: Any) -> float:
 
 def at_gpt2_shapes() -> list[dict[str, Any]]:
     params = make_params(list(GPT2_SHAPES), torch.float32)
-    leanadam.AdamW(params[-1:]).step()  # torch imports much on the first one
     rows = []
     for state in FORMATS:
         row: dict[str, Any] = {"state": state, "on": "GPT-2 124M's shapes"}
@@ -88,11 +88,36 @@ def on_trained_models(text: Path | None) -> list[dict[str, Any]]:
     return rows
 
 
+def on_disk(folder: Path) -> list[dict[str, Any]]:
+    params = make_params([(5000, 10_000)] * 10, torch.float32)
+    kept = []
+
+    def build_and_step() -> None:
+        kept.append(leanadam.AdamW(params, placement="disk", offload_dir=folder))
+        for _ in range(2):
+            kept[0].step()
+
+    growth = peak_growth(build_and_step)
+    start = time.perf_counter()
+    kept[0].step()
+    return [
+        {
+            "state": "fp32, on disk",
+            "on": f"500M parameters, {time.perf_counter() - start:.1f} s a step",
+            "bytes each": f"{_bytes_each(kept[0]):.3f}",
+            "scratch MB, native": round(growth / 1e6),
+        }
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="WikiText-2's validation split, for the published figures")
+    parser.add_argument("--offload-dir", type=Path, default=Path("build"), help="a folder with 4 GB free")
     args = parser.parse_args()
-    report("memory", at_gpt2_shapes() + on_trained_models(args.text), keep=args.text is not None)
+    # The disk goes first, so that what torch imports for its first optimizer counts against it.
+    rows = on_disk(args.offload_dir) + at_gpt2_shapes() + on_trained_models(args.text)
+    report("memory", rows, keep=args.text is not None)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Time per step over that of `torch.optim.AdamW(fused=True)` on fp32 weights of the same shapes.
+"""Time per step over that of `torch.optim.AdamW(fused=True)` on fp32 weights of the same shapes, or of DeepSpeed's.
 
-Each round times torch and then the contender, so that both meet the same state of a noisy machine.
+Each round times the reference and then the contender, so that both meet the same state of a noisy machine.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ class Row(NamedTuple):
     build: Factory
     dtype: torch.dtype = torch.float32
     lora: bool = False
+    against: str = "torch"
 
 
 ROWS = [
@@ -39,6 +40,8 @@ ROWS = [
     Row("fp32, bf16 weights, exact", ours(weights="exact"), torch.bfloat16),
     Row("AdamWScale, bf16 weights, Kahan", ours(cls=leanadam.AdamWScale, kahan_sum=True), torch.bfloat16),
     Row("optimi, bf16 weights, Kahan", contenders.OPTIMI_KAHAN, torch.bfloat16),
+    Row("CPUAdam", ours(cls=leanadam.CPUAdam), against="DeepSpeed"),
+    Row("CPUAdam, int8", ours(cls=leanadam.CPUAdam, state="int8"), against="DeepSpeed"),
     Row("DeepSpeedCPUAdam", contenders.DEEPSPEED),
     *(Row(name, build) for name, build in contenders.LOW_BIT_PEERS.items()),
 ]
@@ -50,8 +53,8 @@ def _params(lora: bool, dtype: torch.dtype) -> list[torch.Tensor]:
 
 
 @functools.cache
-def _reference(lora: bool) -> torch.optim.Optimizer:
-    return contenders.TORCH(_params(lora, torch.float32))
+def _reference(lora: bool, name: str) -> torch.optim.Optimizer:
+    return (contenders.TORCH if name == "torch" else contenders.DEEPSPEED)(_params(lora, torch.float32))
 
 
 def _seconds(optimizer: torch.optim.Optimizer) -> float:
@@ -61,8 +64,8 @@ def _seconds(optimizer: torch.optim.Optimizer) -> float:
 
 
 def measure(row: Row, rounds: int) -> list[tuple[float, float]]:
-    """Pairs of torch's time and the contender's."""
-    reference, optimizer = _reference(row.lora), row.build(_params(row.lora, row.dtype), lr=1e-5)
+    """Pairs of the reference's time and the contender's."""
+    reference, optimizer = _reference(row.lora, row.against), row.build(_params(row.lora, row.dtype), lr=1e-5)
     for _ in range(2):  # allocation and compilation
         reference.step()
         optimizer.step()
@@ -87,9 +90,10 @@ def main() -> None:
         results.append(
             {
                 "optimizer": row.name,
-                "over torch": summary([own / theirs for theirs, own in pairs]),
+                "against": row.against,
+                "ratio": summary([own / theirs for theirs, own in pairs]),
                 "ms": 1e3 * statistics.median(own for _, own in pairs),
-                "torch's ms": 1e3 * statistics.median(theirs for theirs, _ in pairs),
+                "its ms": 1e3 * statistics.median(theirs for theirs, _ in pairs),
             }
         )
     print(f"leanadam runs on {runnable[0]} unless a row says otherwise.")

@@ -12,6 +12,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # workers that spin on each other's cores take many times as long
 
+# A simulated device can't be unregistered, so those tests get a process of their own.
+collect_ignore = [] if "LEANADAM_TEST_DEVICE" in os.environ else ["device"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="every combination of options, and the huge tensor")

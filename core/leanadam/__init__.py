@@ -11,10 +11,23 @@ from leanadam.config import (
     AdamWConfig,
     AdamWFp8Config,
     AdamWScaleConfig,
+    AdamWSwapConfig,
+    CPUAdamConfig,
 )
 from leanadam.memory import MemoryReport
 from leanadam.optimizer import Adam, AdamW
-from leanadam.presets import Adam4bit, Adam8bit, AdamFp8, AdamW4bit, AdamW8bit, AdamWCompressed, AdamWFp8, AdamWScale
+from leanadam.presets import (
+    Adam4bit,
+    Adam8bit,
+    AdamFp8,
+    AdamW4bit,
+    AdamW8bit,
+    AdamWCompressed,
+    AdamWFp8,
+    AdamWScale,
+    AdamWSwap,
+    CPUAdam,
+)
 from leanadam.variants import VARIANTS
 
 __version__ = "0.1.0"
@@ -41,5 +54,9 @@ __all__ = [
     "AdamWFp8Config",
     "AdamWScale",
     "AdamWScaleConfig",
+    "AdamWSwap",
+    "AdamWSwapConfig",
+    "CPUAdam",
+    "CPUAdamConfig",
     "MemoryReport",
 ]

@@ -51,3 +51,10 @@ def flag(option: str, value: object) -> bool:
     if value not in (True, False):
         raise ValueError(f"Invalid {option}: {value!r}. It must be True or False.")
     return bool(value)
+
+
+def readable_size(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

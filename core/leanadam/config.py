@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Self
 
 from leanadam import optimizer, presets
-from leanadam.options import BackendName, StateName, WeightsName
+from leanadam.options import BackendName, PlacementName, StateName, WeightsName
 from leanadam.parsing import parse_options
 
 
@@ -31,14 +31,20 @@ class Config:
     weights: WeightsName = "auto"
     block_size: int | None = None
     seed: int = 0
+    placement: PlacementName = "device"
+    buffer_bytes: int | None = None
+    mem_fraction_static: float = 0.8
+    state_keys: tuple[str, ...] | None = None
+    cpu_threads: int | None = None
+    offload_dir: str | None = None
     max_grad_norm: float | None = None
     backend: BackendName = "auto"
 
     def __post_init__(self) -> None:
         for name, value in self._parse(self.keywords()).items():
             object.__setattr__(self, name, value)
-        # The optimizer holds the one copy of the checks. The backend is left to the machine that trains.
-        self.build([{"params": []}], backend="torch")
+        # The optimizer holds the one copy of the checks. Backend and threads concern the machine that trains.
+        self.build([{"params": []}], backend="torch", cpu_threads=1 if self.cpu_threads is None else self.cpu_threads)
 
     @classmethod
     def parse(cls, options: str | Mapping[str, Any] = "", **defaults: Any) -> Self:
@@ -63,7 +69,7 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class AdamWConfig(Config):
-    optimizer_class = optimizer.AdamW
+    optimizer_class: ClassVar[type[optimizer.Adam]] = optimizer.AdamW
     state: StateName = "fp32"
     bias_correction: bool = True
 
@@ -133,4 +139,20 @@ class AdamWScaleConfig(Config):
     kahan_sum: bool = False
     correct_bias: bool = True
     use_state_dtype: str | None = None
+    state: StateName | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamWSwapConfig(AdamWConfig):
+    optimizer_class = presets.AdamWSwap
+    placement: PlacementName = "swap"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CPUAdamConfig(Config):
+    optimizer_class = presets.CPUAdam
+    weight_decay: float = 0.0
+    placement: PlacementName = "cpu"
+    bias_correction: bool = True
+    use_fp16_stats: bool = False
     state: StateName | None = None

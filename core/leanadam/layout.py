@@ -20,6 +20,10 @@ CHUNK, HEADER_BYTES = 256, 8
 """A page has a header for each chunk of elements, and then at most a byte for each element of a chunk."""
 
 
+def _longest_pages(size: int) -> int:
+    return ceil_div(size, CHUNK) * (HEADER_BYTES + CHUNK)
+
+
 class Tile(NamedTuple):
     """Consecutive elements in row-major order: whole rows, or whole blocks of one row."""
 
@@ -117,8 +121,12 @@ class TensorSpec:
     def nbytes(self, layout: Layout) -> int:
         """For pages, an upper bound."""
         if self.per is Per.PAGE:
-            return ceil_div(layout.size, CHUNK) * (HEADER_BYTES + CHUNK)
+            return _longest_pages(layout.size)
         return math.prod(self.shape(layout)) * self.dtype.itemsize
+
+    def tile_bytes(self, tile: Tile) -> int:
+        start, stop = self.span(tile)
+        return _longest_pages(tile.size) if self.per is Per.PAGE else (stop - start) * self.dtype.itemsize
 
     def zeros(self, layout: Layout, device: torch.device) -> Any:
         if self.per is not Per.PAGE:

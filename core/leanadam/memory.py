@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from leanadam.choices import readable_size
+from leanadam.placement import Placement
 from leanadam.slots import Slot
 from leanadam.stored import Stored, tensors_in
 
@@ -39,6 +41,9 @@ class MemoryReport:
     allocated: bool
     """False before the first step, when the report says what the trainable parameters will get: for lossless
     state, at most."""
+    device_buffer_bytes: int = 0
+    host_buffer_bytes: int = 0
+    """The buffers that offloaded steps reuse. The totals include them."""
 
     @property
     def state_bytes(self) -> int:
@@ -46,11 +51,11 @@ class MemoryReport:
 
     @property
     def device_bytes(self) -> int:
-        return sum(tensor.device_bytes for tensor in self.tensors)
+        return self.device_buffer_bytes + sum(tensor.device_bytes for tensor in self.tensors)
 
     @property
     def host_bytes(self) -> int:
-        return sum(tensor.host_bytes for tensor in self.tensors)
+        return self.host_buffer_bytes + sum(tensor.host_bytes for tensor in self.tensors)
 
     @property
     def disk_bytes(self) -> int:
@@ -59,30 +64,33 @@ class MemoryReport:
     def __str__(self) -> str:
         elements = sum(tensor.elements for tensor in self.tensors)
         lines = [
-            f"Optimizer state{'' if self.allocated else ', from the first step'}: {readable(self.state_bytes)} for "
-            f"{elements:,} parameters, {self.state_bytes / max(elements, 1):.2f} bytes each "
-            f"(fp32 Adam: {readable(8 * elements)})",
-            f"  device {readable(self.device_bytes)}, host {readable(self.host_bytes)}, "
-            f"disk {readable(self.disk_bytes)}",
+            f"Optimizer state{'' if self.allocated else ', from the first step'}: {readable_size(self.state_bytes)} "
+            f"for {elements:,} parameters, {self.state_bytes / max(elements, 1):.2f} bytes each "
+            f"(fp32 Adam: {readable_size(8 * elements)})",
+            f"  device {readable_size(self.device_bytes)}, host {readable_size(self.host_bytes)}, "
+            f"disk {readable_size(self.disk_bytes)}",
         ]
         kinds = defaultdict(list)
         for tensor in self.tensors:
             weights = f", {tensor.weights} weights" if tensor.weights else ""
             kinds[f"{tensor.format} state{weights}, backend {tensor.backend}"].append(tensor.state_bytes)
         lines += [
-            f"  {kind}: {len(sizes)} tensor{'s' * (len(sizes) != 1)}, {readable(sum(sizes))}"
+            f"  {kind}: {len(sizes)} tensor{'s' * (len(sizes) != 1)}, {readable_size(sum(sizes))}"
             for kind, sizes in kinds.items()
         ]
+        if buffers := self.device_buffer_bytes + self.host_buffer_bytes:
+            lines.append(f"  buffers: {readable_size(buffers)}")
         return "\n".join(lines)
 
 
-def report_tensor(name: str, slot: Slot, stored: Stored | None) -> TensorReport:
+def report_tensor(name: str, slot: Slot, stored: Stored | None, placement: Placement) -> TensorReport:
     """With no state yet, the figures are the declared ones."""
-    if stored is None:
-        size = sum(spec.nbytes(slot.layout) for spec in slot.plan.specs)
-    else:
-        size = sum(tensor.nbytes for spec in slot.plan.specs for tensor in tensors_in(stored.tensors[spec.name]))
-    on_device = 0 if slot.device.type == "cpu" else size
+    tiers = Counter(host=_COUNTER_BYTES)
+    for spec in slot.plan.specs:
+        size = (
+            sum(each.nbytes for each in tensors_in(stored.tensors[spec.name])) if stored else spec.nbytes(slot.layout)
+        )
+        tiers[placement.tier(spec, slot.device)] += size
     return TensorReport(
         name=name,
         shape=slot.shard.shape,
@@ -90,14 +98,7 @@ def report_tensor(name: str, slot: Slot, stored: Stored | None) -> TensorReport:
         format=slot.plan.format.name,
         weights=slot.plan.weights.name if slot.dtype.itemsize == 2 else None,
         backend=slot.backend.name,
-        device_bytes=on_device,
-        host_bytes=size - on_device + _COUNTER_BYTES,
-        disk_bytes=0,
+        device_bytes=tiers["device"],
+        host_bytes=tiers["host"],
+        disk_bytes=tiers["disk"],
     )
-
-
-def readable(size: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size:.0f} B"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypedDict, overload
 
 import torch
@@ -18,7 +19,8 @@ from leanadam.checkpoint.load import load
 from leanadam.choices import number
 from leanadam.formats import moment_names
 from leanadam.memory import MemoryReport, report_tensor
-from leanadam.options import BackendName, StateName, WeightsName, refuse_unsupported, tidy_group
+from leanadam.options import BackendName, PlacementName, StateName, WeightsName, refuse_unsupported, tidy_group
+from leanadam.placement import Settings
 from leanadam.slots import Member, Slot, members
 from leanadam.stepper import Stepper
 from leanadam.stored import Stored
@@ -33,6 +35,12 @@ class Options(TypedDict, total=False):
     weights: WeightsName
     block_size: int | None
     seed: int
+    placement: PlacementName
+    buffer_bytes: int | None
+    mem_fraction_static: float
+    state_keys: Sequence[str] | None
+    cpu_threads: int | None
+    offload_dir: str | os.PathLike[str] | None
     max_grad_norm: float | None
     process_group: Any
     backend: BackendName
@@ -51,9 +59,16 @@ class Adam(torch.optim.Optimizer):
     Args:
         bias_correction: `False` sets both corrections to 1.
         state: The format of the moments. Tensors under 4,096 elements, and vectors under 2**20, keep `"fp32"`.
-        weights: How a result goes back into a bf16 or fp16 parameter. `"auto"` is `"stochastic"`.
+        weights: How a result goes back into a bf16 or fp16 parameter. `"auto"` is `"exact"` under
+            `placement="cpu"`, and `"stochastic"` elsewhere.
         block_size: The elements that share scales, a multiple of 32 up to 2,048. `None` is the format's own.
         seed: Of the random bits for rounding, which never come from torch's generator.
+        placement: Where state rests: on the parameter's `"device"`; on the host, to `"swap"` in for each step or to be
+            updated by the `"cpu"`; or on `"disk"`, under `offload_dir`.
+        buffer_bytes: The budget for the buffers that offloaded steps pass through. `None` is 256 MiB.
+        mem_fraction_static: Caps a swap's budget at this share of the device's free memory.
+        state_keys: The moments that a swap takes off the device, by their names in torch. `None` is all.
+        cpu_threads: For the native kernel. `None` follows `torch.get_num_threads()`.
         max_grad_norm: Clips the global gradient norm inside the step. A non-finite norm skips the step.
         process_group: The ranks to take that norm over, where a ZeRO wrapper gives each its own parameters.
         backend: What runs the step. This does what `foreach` and `fused` do in torch, and they are ignored.
@@ -78,6 +93,12 @@ class Adam(torch.optim.Optimizer):
         weights: WeightsName = "auto",
         block_size: int | None = None,
         seed: int = 0,
+        placement: PlacementName = "device",
+        buffer_bytes: int | None = None,
+        mem_fraction_static: float = 0.8,
+        state_keys: Sequence[str] | None = None,
+        cpu_threads: int | None = None,
+        offload_dir: str | os.PathLike[str] | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
         backend: BackendName = "auto",
@@ -107,6 +128,9 @@ class Adam(torch.optim.Optimizer):
             "backend": backend,
             "max_grad_norm": None if max_grad_norm is None else _norm_limit("max_grad_norm", max_grad_norm),
             "process_group": process_group,
+            "placement": Settings(
+                placement, buffer_bytes, mem_fraction_static, state_keys, cpu_threads, offload_dir
+            ).checked(),
         }
         self._stepper = Stepper(**self._settings)
         super().__init__(params, defaults)
@@ -144,13 +168,26 @@ class Adam(torch.optim.Optimizer):
         self._stepper.forget_clipping()
         super().zero_grad(set_to_none)
 
+    @torch.no_grad()
+    def prefetch(self) -> None:
+        """A hint to start bringing swapped state to the device, within the budget. Results never depend on it."""
+        self._stepper.prefetch(self.state)
+
+    def evict(self) -> None:
+        """A hint to free the buffers of offloaded steps, with anything prefetched. Results never depend on it."""
+        self._stepper.placement.evict()
+
     def memory(self) -> MemoryReport:
         """What the state takes, and where. Before the first step: what it will take."""
-        if reports := tuple(report_tensor(member.label, slot, stored) for member, slot, stored in self._states()):
-            return MemoryReport(reports, allocated=True)
+        placement = self._stepper.placement
+        if reports := tuple(
+            report_tensor(each.label, slot, stored, placement) for each, slot, stored in self._states()
+        ):
+            buffers = placement.buffer_bytes()
+            return MemoryReport(reports, True, buffers.get("device", 0), buffers.get("host", 0))
         trainable = (member for member in members(self.param_groups) if member.param.requires_grad)
         slots = ((member.label, self._stepper.slots.inspect(member, None).slot) for member in trainable)
-        return MemoryReport(tuple(report_tensor(label, slot, None) for label, slot in slots), allocated=False)
+        return MemoryReport(tuple(report_tensor(label, slot, None, placement) for label, slot in slots), False)
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,20 +10,22 @@ from torch import Tensor
 
 from leanadam.choices import flag, integer, number, one_of
 from leanadam.formats import FORMATS
+from leanadam.placement import Settings
 from leanadam.plan import LARGEST_BLOCK, SMALLEST_BLOCK, Storage
 from leanadam.rules import RULES, Hyperparameters
 from leanadam.weights import WEIGHT_MODES
 
 StateName = Literal["fp32", "bf16", "fp16", "int8", "fp8", "int4", "lossless", "lossless_bf16"]
 WeightsName = Literal["auto", "nearest", "stochastic", "kahan", "residual", "exact"]
+PlacementName = Literal["device", "swap", "cpu", "disk"]
 BackendName = Literal["auto", "native", "torch"]
 
 GROUP_KEYS = (*Hyperparameters._fields, "state", "weights", "block_size", "seed")
 """The same for every variant, and never added to: `torch.distributed.checkpoint` needs each key to be in the file."""
 
 _NOT_PER_GROUP = {
-    "max_grad_norm": "pass it to the optimizer",
-    "backend": "pass it to the optimizer",
+    **dict.fromkeys(("max_grad_norm", "backend", *Settings._fields), "pass it to the optimizer"),
+    "use_fp16_stats": "give the group 'state'",
     "bf16_stochastic_round": "give the group 'weights'",
     "kahan_sum": "give the group 'weights'",
     "use_state_dtype": "give the group 'state'",

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from leanadam.choices import one_of, suggestion
 
 _TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+_SIZE = re.compile(r"(\d+\.?\d*)\s*([kmgt])(i)?b?", re.IGNORECASE)
 _NEXT_KEY = re.compile(r"[,;\s]+(?=['\"]?[A-Za-z_-][\w-]*['\"]?\s*=)")
 
 
@@ -65,6 +66,8 @@ def _parse_value(key: str, value: Any, hint: Any) -> Any:
         return value
     if hint is bool:
         return one_of(key, text, _TRUE + _FALSE) in _TRUE
+    if key.endswith("_bytes") and (size := _SIZE.fullmatch(text)):
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** ("kmgt".index(size[2].lower()) + 1))
     try:
         return hint(text)
     except ValueError:

@@ -177,3 +177,46 @@ class AdamWScale(_StateByDtype):
         if options.get("state") is None:
             options["state"], self._narrow_state = "fp32", "bf16"
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+
+class AdamWSwap(AdamW):
+    """`AdamW` with `placement="swap"`: state rests in pinned host memory, and visits the device in tiles."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        _fix(options, "placement", "swap", "AdamWSwap")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+
+class CPUAdam(AdamW):
+    """`AdamW` with `placement="cpu"`, under fairseq's signature: the host keeps the state and runs the update.
+
+    The idea is ZeRO-Offload's (Ren et al., 2021). `use_fp16_stats=True` is `state="fp16"`.
+    """
+
+    def __init__(  # type: ignore[misc]
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        use_fp16_stats: bool = False,
+        *,
+        amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        _fix(options, "placement", "cpu", "CPUAdam")
+        if flag("use_fp16_stats", use_fp16_stats):
+            _fix(options, "state", "fp16", "use_fp16_stats=True")
+        options.update(bias_correction=bias_correction, state=options.get("state") or "fp32")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)

@@ -47,7 +47,7 @@ class Roster:
         self.params: list[Tensor] = []
         self.slots: list[Slot] = []
         self.group_numbers: list[int] = []
-        self.batches: dict[Backend, list[int]] = defaultdict(list)
+        self.batches: dict[tuple[Backend, torch.device], list[int]] = defaultdict(list)
         self.subclassed: list[int] = []
         self._intakes: list[tuple[Member, Intake]] = []
         for index, (member, grad) in enumerate(with_gradients(groups)):
@@ -58,16 +58,19 @@ class Roster:
             self.params.append(member.param)
             self.slots.append(slot)
             self.group_numbers.append(member.group_number)
-            (self.subclassed if slot.subclass or is_subclass(local(grad)) else self.batches[slot.backend]).append(index)
+            (
+                self.subclassed
+                if slot.subclass or is_subclass(local(grad))
+                else self.batches[slot.backend, slot.device]
+            ).append(index)
         self._outline = _outline(groups, options)
         self._traits = list(map(_traits, self.params))
         self._entries: list[object] = []
 
     def admit(self, state: State, slots: Slots) -> None:
         """Allocates or converts whatever state needs it."""
-        self._intakes.reverse()
-        while self._intakes:  # popped, so that state which is being converted is freed as it goes
-            slots.admit(*self._intakes.pop(), state)
+        if self._intakes:
+            slots.admit(self._intakes, state)
         self._entries = _entries(state)
 
     def grads(self) -> list[Tensor]:
@@ -77,8 +80,12 @@ class Roster:
         return (
             _outline(groups, options) == self._outline
             and all(map(operator.eq, map(_traits, self.params), self._traits))
-            and _entries(state) == self._entries
+            and self.has_entries(state)
         )
+
+    def has_entries(self, state: State) -> bool:
+        """Whether the entries are still the ones that were checked."""
+        return _entries(state) == self._entries
 
 
 def _entries(state: State) -> list[object]:

@@ -64,7 +64,12 @@ def distribute(part: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
     if not is_distributed(like):
         return part
     stride = torch.empty(shape, device="meta").stride()
-    return type(like).from_local(part, like.device_mesh, like.placements, shape=torch.Size(shape), stride=stride)
+    # `from_local` would move host state to the mesh's device, so it only gets to describe a stand-in.
+    stand_in = torch.empty_like(part, device="meta")
+    described = type(like).from_local(
+        stand_in, like.device_mesh, like.placements, shape=torch.Size(shape), stride=stride
+    )
+    return type(like)(part, described._spec, requires_grad=False)
 
 
 def sum_over_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:

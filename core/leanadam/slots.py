@@ -18,12 +18,12 @@ from torch import Tensor
 from leanadam.backends import Backend, Backends
 from leanadam.checkpoint.convert import convert
 from leanadam.checkpoint.entries import marks, read_entry
-from leanadam.layout import Layout
+from leanadam.layout import Layout, TensorSpec
 from leanadam.options import GroupOptions, read_group
-from leanadam.placement import Placement
+from leanadam.placement import Need, Placement
 from leanadam.plan import PARAMETER_DTYPES, Plan, Storage, make_plan
 from leanadam.sharding import Shard, local, shard_of
-from leanadam.stored import Stored, tensors_in
+from leanadam.stored import Offloaded, Stored, tensors_in, unwrapped
 from leanadam.subclasses import is_subclass
 from leanadam.weights import WIDE
 
@@ -78,10 +78,15 @@ class Slot:
     plan: Plan
     layout: Layout
     backend: Backend
+    offloaded: tuple[str, ...]
     subclass: bool
     stream: int
     # The memory of the entry's `step`. Counting through the tensor would cost more than a small parameter's update.
     counter: array[int] = field(default_factory=lambda: array("q", [0]))
+
+    @property
+    def need(self) -> Need:
+        return Need(self.plan, self.layout, self.device)
 
     def fits(self, member: Member) -> bool:
         param = member.param
@@ -96,6 +101,8 @@ class Slot:
         return torch.frombuffer(self.counter, dtype=torch.int64).view(())
 
     def stored(self, entry: Mapping[str, Any], seed: int) -> Stored:
+        if self.offloaded:
+            entry = {spec.name: unwrapped(entry[spec.name]) for spec in self.plan.specs}
         return Stored(self.plan, self.layout, entry, seed, self.stream, self.counter[0], self.shard.first)
 
 
@@ -157,28 +164,48 @@ class Slots:
                 member, shard, read_entry(entry, member.param, shard, member.options.seed, member.position)
             )
 
-    def admit(self, member: Member, intake: Intake, state: State, copy: bool = False) -> Slot:
-        """Gives the parameter its entry. With `copy`, no tensor is taken over unless it is already the entry's own."""
-        slot, source = intake
-        if (
-            source is not None
-            and self._can_keep(source, slot)
-            and (not copy or _same_memory(source, state.get(member.param, {})))
-        ):
-            stored = source
-        else:
-            if copy:
-                state.pop(member.param, None)  # the old state goes before the new one comes
-            tensors = self._placement.allocate(slot.plan, slot.layout, slot.device)
-            step = source.step if source else 0
-            stored = Stored(slot.plan, slot.layout, tensors, member.options.seed, slot.stream, step, slot.shard.first)
-            if source is not None:
+    def admit(self, arrivals: list[tuple[Member, Intake]], state: State, copy: bool = False) -> None:
+        """Gives each parameter its entry, and empties `arrivals` as it goes, so that converted state is freed.
+
+        With `copy`, no tensor is taken over unless it is already the entry's own.
+        """
+        homes = [self._home_for(intake, state.get(member.param), copy) for member, intake in arrivals]
+        self._placement.reserve(
+            [intake.slot.need for (_, intake), home in zip(arrivals, homes, strict=True) if home is None]
+        )
+        arrivals.reverse()
+        homes.reverse()
+        while arrivals:
+            (member, (slot, source)), tensors = arrivals.pop(), homes.pop()
+            if tensors is None:
+                if copy and member.param in state:
+                    state[member.param] = {}  # the old state goes before the new one comes
+                tensors = self._placement.allocate(slot.need)
+            slot.counter[0] = source.step if source else 0
+            stored = Stored(
+                slot.plan, slot.layout, tensors, member.options.seed, slot.stream, slot.counter[0], slot.shard.first
+            )
+            if source is not None and tensors is not source.tensors:
                 convert(source, stored, local(member.param))
-        slot.counter[0] = stored.step
-        entry = state[member.param] = Entry(step=slot.step_tensor(), **marks(stored))
-        entry.update({spec.name: stored.tensors[spec.name] for spec in slot.plan.specs})
-        entry.slot = slot
-        return slot
+            entry = state[member.param] = Entry(step=slot.step_tensor(), **marks(stored))
+            for name in (spec.name for spec in slot.plan.specs):
+                entry[name] = Offloaded(tensors[name]) if name in slot.offloaded else tensors[name]
+            entry.slot = slot
+
+    def _home_for(self, intake: Intake, entry: Any, copy: bool) -> Mapping[str, Any] | None:
+        """Tensors that exist already and can hold the state."""
+        slot, source = intake
+        old = entry.slot if isinstance(entry, Entry) else None
+        live = old.stored(entry, 0) if old else None
+        if source is None:
+            return None
+        if self._can_keep(source, slot) and (not copy or (live is not None and _addresses(live) == _addresses(source))):
+            return source.tensors
+        # Offloaded state is taken in one piece, so it could not make way for new state a parameter at a time.
+        in_one_piece = slot.offloaded or self._placement.tier(slot.plan.specs[0], slot.device) == "disk"
+        if copy and in_one_piece and live is not None and self._can_keep(live, slot):
+            return {spec.name: live.tensors[spec.name] for spec in slot.plan.specs}
+        return None
 
     def existing(self, member: Member, state: State) -> tuple[Slot, Stored] | None:
         """The parameter's state, brought in line with its group. `None` if it has none yet."""
@@ -186,7 +213,9 @@ class Slots:
         if not entry:
             return None
         found = self.find(member, entry)
-        slot = self.admit(member, found, state) if isinstance(found, Intake) else found
+        if isinstance(found, Intake):
+            self.admit([(member, found)], state)
+        slot = found.slot if isinstance(found, Intake) else found
         return slot, slot.stored(state[member.param], member.options.seed)
 
     def _intake(self, member: Member, shard: Shard, source: Stored | None, before: Storage | None = None) -> Intake:
@@ -200,6 +229,7 @@ class Slots:
         if source is not None and source.plan.weights is not WIDE and (before is None or before.weights is None):
             automatic = source.plan.weights
         plan = make_plan(storage, shard.shape, param.dtype, automatic)
+        self._placement.refuse(plan)
         subclass = is_subclass(local(param))
         slot = Slot(
             storage=storage,
@@ -208,23 +238,24 @@ class Slots:
             shard=shard,
             plan=plan,
             layout=plan.layout(shard.shape, shard.local_shape),
-            backend=self._backends.choose(param.device, param.dtype, subclass),
+            backend=self._backends.choose(self._placement.updates_on(param.device), param.dtype, subclass),
+            offloaded=tuple(spec.name for spec in plan.specs if self._is_offloaded(spec, param.device)),
             subclass=subclass,
             stream=source.stream if source else member.position,
         )
         return Intake(slot, source)
 
+    def _is_offloaded(self, spec: TensorSpec, device: torch.device) -> bool:
+        return device.type != "cpu" and self._placement.tier(spec, device) != "device"
+
     def _can_keep(self, source: Stored, slot: Slot) -> bool:
         return (source.plan, source.layout) == (slot.plan, slot.layout) and all(
-            tensor.dtype == spec.dtype and self._placement.holds(tensor, slot.device)
+            tensor.dtype == spec.dtype and self._placement.holds(tensor, spec, slot.device)
             for spec in slot.plan.specs
             for tensor in tensors_in(source.tensors[spec.name])
         )
 
 
-def _same_memory(source: Stored, entry: Mapping[str, Any]) -> bool:
-    def addresses(tensors: Mapping[str, Any]) -> list[object]:
-        values = (tensors.get(spec.name, []) for spec in source.plan.specs)
-        return [(tensor.device, tensor.data_ptr()) for value in values for tensor in tensors_in(value)]
-
-    return isinstance(entry, Entry) and entry.slot is not None and addresses(entry) == addresses(source.tensors)
+def _addresses(stored: Stored) -> list[object]:
+    values = (stored.tensors[spec.name] for spec in stored.plan.specs)
+    return [(tensor.device, tensor.data_ptr()) for value in values for tensor in tensors_in(value)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from leanadam import rules
 from leanadam.backends import Backend, Backends, Work
 from leanadam.norms import gradient_norm, root_mean_squares
 from leanadam.options import GroupOptions, read_group
-from leanadam.placement import Placement
+from leanadam.placement import PLACEMENTS, Settings
 from leanadam.roster import Groups, Roster, with_gradients
 from leanadam.sharding import local
 from leanadam.slots import Slots, State
@@ -25,10 +26,12 @@ from leanadam.subclasses import plain
 class Stepper:
     """Holds all that an optimizer changes beside its state and groups, since wrappers hide its own attributes."""
 
-    def __init__(self, backend: str, max_grad_norm: float | None, process_group: Any) -> None:
-        self._backends = Backends(backend)
-        self._placement = Placement()
-        self.slots = Slots(self._backends, self._placement)
+    def __init__(self, backend: str, max_grad_norm: float | None, process_group: Any, placement: Settings) -> None:
+        self._backends = Backends(backend, placement.cpu_threads)
+        self.placement = PLACEMENTS[placement.placement](placement)
+        if placement.placement in ("cpu", "disk") and placement.cpu_threads is None:
+            _mention_one_thread()
+        self.slots = Slots(self._backends, self.placement)
         self._max_grad_norm = max_grad_norm
         self._process_group = process_group
         self._pending_clip: tuple[float, float] | None = None
@@ -76,11 +79,23 @@ class Stepper:
 
         for index in roster.subclassed:
             self._update_subclass(slots[index].backend, work_for(index))
-        for backend, batch in roster.batches.items():
-            self._placement.update(backend, map(work_for, batch))
+        for (backend, device), batch in roster.batches.items():
+            self.placement.update(backend, device, map(work_for, batch))
         for slot in slots:
             slot.counter[0] += 1
         torch.autograd.graph.increment_version(params)
+
+    def prefetch(self, state: State) -> None:
+        """Expects the next step to be like the last."""
+        roster = self._roster
+        if roster is None or not roster.has_entries(state):
+            return
+        started = set()
+        for (_, device), batch in roster.batches.items():
+            if device not in started:
+                started.add(device)
+                states = [roster.slots[i].stored(state[roster.params[i]], seed=0) for i in batch]
+                self.placement.prefetch(device, states)
 
     def _rms_of_scaled(self, roster: Roster, options: Sequence[GroupOptions]) -> dict[int, float]:
         scaled = [each.hyperparameters.rule == "rms_scaled" for each in options]
@@ -91,7 +106,7 @@ class Stepper:
 
     def _update_subclass(self, backend: Backend, work: Work) -> None:
         weights = plain(work.weights)
-        self._placement.update(backend, [work._replace(weights=weights, grad=plain(work.grad))])
+        self.placement.update(backend, weights.device, [work._replace(weights=weights, grad=plain(work.grad))])
         if weights is not work.weights and work.coefficients.moves_weights:
             work.weights.copy_(weights)
 
@@ -106,3 +121,15 @@ class Stepper:
         norm, limit = pending or (self._norm(params, grads), math.inf)
         limit = min(limit, self._max_grad_norm or math.inf)
         return min(limit / (norm + 1e-6), 1.0) if math.isfinite(norm) else None  # as torch's clip_grad_norm_
+
+
+def _mention_one_thread() -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if os.environ.get("OMP_NUM_THREADS", "").strip() == "1" and torch.get_num_threads() == 1 < cores:
+        share = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+        warnings.warn(
+            "leanadam's CPU step will have one thread, because OMP_NUM_THREADS=1, as launchers set it. "
+            f"Pass cpu_threads={share} to give it this process's share of the {cores} cores.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

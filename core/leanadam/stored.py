@@ -38,6 +38,22 @@ class Pages:
         self._pages[self._range[index]] = page
 
 
+class Offloaded:
+    """How `optimizer.state` shows what rests off its parameter's device. Trainers would move a tensor there."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Tensor | list[Tensor]) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return "<offloaded: read it through state_dict() or moments()>"
+
+
+def unwrapped(value: Any) -> Any:
+    return value.value if type(value) is Offloaded else value
+
+
 def tensors_in(value: Tensor | Pages | list[Tensor]) -> Iterable[Tensor]:
     return [value] if isinstance(value, Tensor) else value
 
@@ -74,16 +90,26 @@ class Stored(NamedTuple):
         """With lists of its own for its pages."""
         return self._replace(tensors={**self.tensors, **{name: list(self.tensors[name]) for name in self.plan.paged}})
 
-    def noise(self) -> Noise:
-        return Noise(self.seed, self.stream, self.step, self.first, self.layout.size, self.device)
+    def noise(self, device: torch.device | None = None) -> Noise:
+        return Noise(self.seed, self.stream, self.step, self.first, self.layout.size, device or self.device)
 
     def as_tile(self) -> StateTile:
         """What formats see of the result of `cut`."""
         size, columns = self.layout.size, self.layout.columns
         return StateTile(self.tensors, size, columns, min(self.plan.block_size, columns), self.plan.amsgrad)
 
+    def in_one_place(self) -> Stored:
+        """A tile with copies of whichever of its tensors are on another device than the first."""
+        device = self.device
+        moved = {
+            name: value.to(device) if isinstance(value, Tensor) else [page.to(device) for page in value]
+            for name, value in self.tensors.items()
+            if any(tensor.device != device for tensor in tensors_in(value))
+        }
+        return self._replace(tensors={**self.tensors, **moved}) if moved else self
+
     def decode(self) -> Moments:
-        return self.plan.format.decode(self.as_tile(), self.noise())
+        return self.plan.format.decode(self.in_one_place().as_tile(), self.noise())
 
     def moments(self, start: int, stop: int) -> Moments:
         """Any range of elements, decoded. It need not start or end on a block."""

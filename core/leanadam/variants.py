@@ -25,6 +25,8 @@ _TABLE = (
     Variant("adamw_fp8", config.AdamWFp8Config, "State in 8-bit floats"),
     Variant("adam_fp8", config.AdamFp8Config, "State in 8-bit floats, L2 decay"),
     Variant("adamw_compressed", config.AdamWCompressedConfig, "Losslessly compressed state"),
+    Variant("adamw_swap", config.AdamWSwapConfig, "State on the host, swapped in for each step"),
+    Variant("cpu_adam", config.CPUAdamConfig, "State and update on the host"),
     Variant("adamw_scale", config.AdamWScaleConfig, "Steps scaled by each tensor's RMS"),
     Variant("lean_adamw", config.AdamWConfig, "Any combination, by options"),
 )

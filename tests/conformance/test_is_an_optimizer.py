@@ -113,7 +113,7 @@ def test_a_grad_scaler_unscales_and_skips(build):
     ids=str,
 )
 def test_no_option_is_ignored(build, change):
-    base = {"lr": 0.01, "betas": (0.9, 0.5)}
+    base = {"lr": 0.01, "betas": (0.9, 0.5), "weights": "stochastic"}
     runs = [train(build(make_params(torch.bfloat16), **options), 4) for options in (base, base | change)]
     assert not torch.equal(*(params_of(run)[0] for run in runs))
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import random
+import tempfile
 from unittest import mock
 
 import torch
@@ -28,7 +29,7 @@ def build(factory, params, backend="auto", **options):
 @dataclasses.dataclass(frozen=True)
 class Case:
     variant: str
-    """A name from the table, and for the general variant a state, as in "lean_adamw:bf16"."""
+    """A name from the table, and for the general variant a state and a placement, as in "lean_adamw:bf16:disk"."""
     backend: str
     dtype: torch.dtype
     weights: str
@@ -42,14 +43,20 @@ class Case:
         return "-".join([self.variant, self.backend, str(self.dtype).removeprefix("torch."), self.weights, *flags])
 
     def build(self, params, **overrides):
-        name, _, state = self.variant.partition(":")
+        name, *choices = self.variant.split(":")
         options = {key: value for key, value in vars(self).items() if key not in ("variant", "dtype")}
-        options |= {"state": state} if state else {}
+        options |= dict(zip(("state", "placement"), choices, strict=False))
+        options |= {"offload_dir": tempfile.gettempdir()} if "disk" in choices else {}
         return build(leanadam.VARIANTS[name].config().build, params, **options | overrides)
 
 
 _AXES = (
-    [*(name for name in leanadam.VARIANTS if name != "lean_adamw"), *(f"lean_adamw:{state}" for state in FORMATS)],
+    [
+        *(name for name in leanadam.VARIANTS if name != "lean_adamw"),
+        *(f"lean_adamw:{state}" for state in FORMATS),
+        "lean_adamw:fp32:disk",
+        "lean_adamw:int8:disk",
+    ],
     BACKENDS,
     DTYPES,
     ("auto", *WEIGHT_MODES),

@@ -21,10 +21,10 @@ class Work(NamedTuple):
     state: Stored
     coefficients: Coefficients
 
-    def cut(self, tile: Tile) -> Work:
-        """Views of what is contiguous, and copies of what isn't."""
+    def cut(self, tile: Tile, state: Stored | None = None) -> Work:
+        """Views of what is contiguous, and copies of what isn't. `state` is the tile's, if that is elsewhere."""
         weights, grad = (read_range(tensor, tile.start, tile.stop) for tensor in (self.weights, self.grad))
-        return Work(weights, grad, self.state.cut(tile), self.coefficients)
+        return Work(weights, grad, state or self.state.cut(tile), self.coefficients)
 
 
 class Backend(Protocol):

@@ -25,7 +25,8 @@ _TENSOR_CLASS = Tensor if "dlpack_exchange_api" in repr(getattr(Tensor, "__dlpac
 class NativeBackend:
     """Raises ImportError if the kernel was not built or does not load."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
         self._kernel: Any = importlib.import_module("leanadam._native")
         self._isa = _choose_isa(self._kernel.instruction_sets())
         self.name = f"native ({self._isa})"
@@ -43,6 +44,9 @@ class NativeBackend:
                 elements += tile.size
         self._rewrite_pages(paged)
 
+    def _thread_count(self) -> int:
+        return self._threads or torch.get_num_threads()
+
     def _rewrite_pages(self, batch: Sequence[Work]) -> None:
         capsules = iter(self._run([work._replace(state=work.state.with_page_lists()) for work in batch]))
         for state in (work.state for work in batch):
@@ -57,11 +61,11 @@ class NativeBackend:
         ]
         if _TENSOR_CLASS is None:
             requests = [(*_as_capsules(request[:3]), *request[3:]) for request in requests]
-        return list(self._kernel.update(self._isa, torch.get_num_threads(), _TENSOR_CLASS, requests))
+        return list(self._kernel.update(self._isa, self._thread_count(), _TENSOR_CLASS, requests))
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         items = list(tensors) if _TENSOR_CLASS else _as_capsules(list(tensors))
-        sums = self._kernel.sum_squares(self._isa, torch.get_num_threads(), _TENSOR_CLASS, items, finite_only)
+        sums = self._kernel.sum_squares(self._isa, self._thread_count(), _TENSOR_CLASS, items, finite_only)
         return torch.tensor(sums, dtype=torch.float64, device="cpu").view(-1, 2)
 
 

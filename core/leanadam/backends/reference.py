@@ -18,8 +18,11 @@ class TorchBackend:
 
     def update(self, batch: Sequence[Work]) -> None:
         for work in batch:
-            for tile in work.state.tiles():
-                _update_tile(work.cut(tile))
+            self._update(work)
+
+    def _update(self, work: Work) -> None:
+        for tile in work.state.tiles():
+            _update_tile(work.cut(tile))
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         rows_by_device = defaultdict(list)

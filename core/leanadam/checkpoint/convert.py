@@ -12,13 +12,13 @@ from leanadam.formats import FP64
 from leanadam.formats.lossless import read_symbols
 from leanadam.layout import Layout, Per, TensorSpec, Tile
 from leanadam.rules import Moments
-from leanadam.stored import Stored
+from leanadam.stored import Stored, tensors_in
 from leanadam.strided import read_range
 from leanadam.subclasses import plain
 
 
 def convert(source: Stored, target: Stored, weights: Tensor) -> None:
-    """Fills `target`, which starts as zeros. What needs no re-encoding is copied bit for bit."""
+    """Fills `target`, which may share tensors with `source`. What needs no re-encoding is copied bit for bit."""
     _convert_moments(source, target)
     _convert_extra_bits(source, target, weights)
 
@@ -31,13 +31,14 @@ def spread(source: Stored) -> Stored:
     for before, spec in zip(source.plan.specs, plan.specs, strict=True):
         if before.per is Per.ELEMENT:
             continue
-        tensors[spec.name] = spec.zeros(layout, source.device)
+        tensors[spec.name] = spec.zeros(layout, next(iter(tensors_in(source.tensors[spec.name])), source).device)
         for tile in source.tiles():
             part = source.cut(tile)
             if before.per is Per.PAGE:
                 values = read_symbols(part.as_tile(), spec.name)
             else:
-                values = part.tensors[spec.name].view(-1, spec.width)[_block_of_each_element(part)]
+                scales = part.tensors[spec.name].view(-1, spec.width)
+                values = scales[_block_of_each_element(part.layout, scales.device)]
             tensors[spec.name].view(-1)[tile.start * spec.width : tile.stop * spec.width] = values.view(-1)
     return source._replace(plan=plan, layout=layout, tensors=tensors)
 
@@ -51,7 +52,10 @@ def _convert_moments(source: Stored, target: Stored) -> None:
     for tile in target.tiles():
         part = target.cut(tile)
         if not (was_spread and _regroup(source, tile, part)):
-            _encode(source.moments(tile.start, tile.stop), part)
+            gathered = part.in_one_place()
+            _encode(source.moments(tile.start, tile.stop), gathered)
+            if gathered is not part:
+                _copy(gathered, part, part.plan.moment_specs)
 
 
 def _convert_extra_bits(source: Stored, target: Stored, weights: Tensor) -> None:
@@ -65,14 +69,20 @@ def _convert_extra_bits(source: Stored, target: Stored, weights: Tensor) -> None
             part, visible = target.cut(tile), read_range(weights, tile.start, tile.stop)
             saved = {spec.name: read_range(source.tensors[spec.name], *spec.span(tile)) for spec in old.specs}
             values = old.load(visible, {name: tensor.to(visible.device) for name, tensor in saved.items()})
-            new.keep_rest(values.to(part.device), visible.to(part.device), part.tensors, part.noise())
+            kept = {spec.name: torch.empty_like(part.tensors[spec.name], device=visible.device) for spec in new.specs}
+            new.keep_rest(values, visible, kept, part.noise(visible.device))
+            _copy(part._replace(tensors=kept), part, new.specs)
+    else:
+        for spec in new.specs:
+            target.tensors[spec.name].zero_()
 
 
 def _copy(source: Stored, target: Stored, specs: Sequence[TensorSpec]) -> None:
     for spec in specs:
         saved, live = source.tensors[spec.name], target.tensors[spec.name]
         if spec.per is Per.PAGE:
-            live[:] = [page.to(target.device, copy=True).contiguous() for page in saved]
+            for number, page in enumerate(saved):
+                live[number] = page.to(live[number].device, copy=True).contiguous()
         else:
             live.copy_(saved)
 
@@ -84,7 +94,7 @@ def _regroup(source: Stored, tile: Tile, part: Stored) -> bool:
         value = read_range(source.tensors[spec.name], tile.start * spec.width, tile.stop * spec.width)
         value = value.view(-1, spec.width).to(target.device)
         if spec.per is Per.BLOCK:
-            blocks = _block_of_each_element(part).to(target.device)
+            blocks = _block_of_each_element(part.layout, target.device)
             target[blocks] = value
             if not torch.equal(target[blocks], value):
                 return False
@@ -93,10 +103,9 @@ def _regroup(source: Stored, tile: Tile, part: Stored) -> bool:
     return True
 
 
-def _block_of_each_element(part: Stored) -> Tensor:
-    layout = part.layout
-    row_starts = torch.arange(layout.rows, device=part.device) * layout.blocks_per_row
-    return (row_starts[:, None] + torch.arange(layout.columns, device=part.device) // layout.block_size).view(-1)
+def _block_of_each_element(layout: Layout, device: torch.device) -> Tensor:
+    row_starts = torch.arange(layout.rows, device=device) * layout.blocks_per_row
+    return (row_starts[:, None] + torch.arange(layout.columns, device=device) // layout.block_size).view(-1)
 
 
 def _encode(moments: Moments, part: Stored) -> None:

@@ -13,7 +13,7 @@ from leanadam.formats import FORMATS_BY_ID, FP32, FP64
 from leanadam.layout import Layout, Per, TensorSpec
 from leanadam.plan import LARGEST_BLOCK, PARAMETER_DTYPES, Plan
 from leanadam.sharding import Shard, is_distributed, local
-from leanadam.stored import Stored
+from leanadam.stored import Stored, unwrapped
 from leanadam.subclasses import is_subclass
 from leanadam.weights import WEIGHT_MODES_BY_ID, WIDE
 
@@ -48,7 +48,7 @@ def read_entry(entry: Any, param: Tensor, shard: Shard, seed: int, stream: int) 
         raise ValueError(_unexpected_keys(entry, expected, plan if ours else None))
 
     layout = plan.layout(shard.shape, shard.local_shape)
-    tensors = {spec.name: _read_value(entry[spec.name], spec, layout, param, ours) for spec in plan.specs}
+    tensors = {spec.name: _read_value(unwrapped(entry[spec.name]), spec, layout, param, ours) for spec in plan.specs}
     stream = integer("stream mark", entry["stream"], 0, 2**63 - 1) if ours else stream
     stored = Stored(plan, layout, tensors, seed, stream, _read_step(entry["step"]), shard.first)
     for tile in stored.tiles():

@@ -25,14 +25,13 @@ def load(checkpoint: Any, groups: Sequence[dict[str, Any]], state: State, slots:
         raise ValueError(f"The checkpoint is damaged: it has state for {sorted(map(str, strays))[:3]}, in no group.")
     intakes = [(member, slots.inspect(member, saved_state.get(keys[member.position]))) for member in members(merged)]
 
-    for live, new in zip(groups, merged, strict=True):
-        live.update(new)
-    loaded = {id(member.param) for member, intake in intakes if intake.source is not None}
+    arrivals = [(member, intake) for member, intake in intakes if intake.source is not None]
+    loaded = {id(member.param) for member, _ in arrivals}
+    slots.admit(arrivals, state, copy=True)
     for param in [param for param in state if id(param) not in loaded]:
         del state[param]
-    for member, intake in intakes:
-        if intake.source is not None:
-            slots.admit(member, intake, state, copy=True)
+    for live, new in zip(groups, merged, strict=True):
+        live.update(new)
 
 
 def _read_outline(

@@ -35,7 +35,8 @@ def pack(symbols: Tensor) -> Tensor:
     headers = torch.cat([top, offset_width, width_planes.flatten(1)], dim=1)
     distances = torch.cat([tops.unsqueeze(2) - groups, (top - tops).unsqueeze(1)], dim=1)
     kept = _kept_planes(torch.cat([widths, offset_width], dim=1))
-    return torch.cat([headers.view(-1), _transpose_bits(distances).view(-1)[kept]])
+    # Not every accelerator can gather from uint8.
+    return torch.cat([headers.view(-1), _transpose_bits(distances).int()[kept].byte()])
 
 
 def unpack(page: Tensor, size: int) -> Tensor:

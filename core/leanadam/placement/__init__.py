@@ -1,5 +1,13 @@
-"""Where state rests between steps, and how it meets the backend."""
+"""Where state rests between steps, and how it meets the backend. A placement never knows what the bytes mean."""
 
-from leanadam.placement.resident import Placement
+from __future__ import annotations
 
-__all__ = ["Placement"]
+from leanadam.placement.disk import Disk
+from leanadam.placement.host import Host
+from leanadam.placement.resident import Need, Placement
+from leanadam.placement.settings import Settings
+from leanadam.placement.swap import Swap
+
+PLACEMENTS = {"device": Placement, "swap": Swap, "cpu": Host, "disk": Disk}
+
+__all__ = ["PLACEMENTS", "Need", "Placement", "Settings"]

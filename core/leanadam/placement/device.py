@@ -1,0 +1,58 @@
+"""The little that the placements need of an accelerator, over `torch.get_device_module`: CUDA, ROCm, XPU and NPU.
+
+A device with no streams, such as MPS, gets lanes that do nothing and copies that are synchronous.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+
+class Lane:
+    """A stream. Its marks are events."""
+
+    def __init__(self, module: Any, stream: Any) -> None:
+        self._module, self._stream = module, stream
+
+    def running(self) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = contextlib.nullcontext()
+        return context if self._stream is None else self._module.stream(self._stream)
+
+    def mark(self) -> Any:
+        """The point after all that has been queued here so far."""
+        return None if self._stream is None else self._stream.record_event()
+
+    def wait_for(self, mark: Any) -> None:
+        if mark is not None:
+            self._stream.wait_event(mark)
+
+
+def host_wait_for(mark: Any) -> None:
+    if mark is not None:
+        mark.synchronize()
+
+
+class Device:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.module: Any = torch.get_device_module(device)
+        self.has_streams = hasattr(self.module, "Stream")
+        self.upload, self.download = (
+            Lane(self.module, self.module.Stream(device) if self.has_streams else None) for _ in range(2)
+        )
+
+    def compute(self) -> Lane:
+        """The caller's current stream, on which gradients were made and weights will next be read."""
+        return Lane(self.module, self.module.current_stream(self.device) if self.has_streams else None)
+
+    def free_bytes(self) -> int | None:
+        """Counts what torch's allocator has cached, since that is as good as free. `None` if there is no telling."""
+        try:
+            cached = self.module.memory_reserved(self.device) - self.module.memory_allocated(self.device)
+            return int(self.module.mem_get_info(self.device)[0] + cached)
+        except (AttributeError, RuntimeError):  # MPS has no such call, and some XPUs refuse it
+            return None

@@ -1,0 +1,104 @@
+"""State rests on the host and is updated there. Gradients and weights come over in tiles, and weights go back.
+
+The weights come at every step, since a copy kept on the host would revert changes made from outside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from leanadam.backends import Backend, Work
+from leanadam.layout import TensorSpec, Tile
+from leanadam.placement.device import host_wait_for
+from leanadam.placement.host_memory import pinned, require_host_memory
+from leanadam.placement.resident import CPU, Need, Placement, update_in_place
+from leanadam.placement.ring import DEPTH, Buffer, Load, Ring, plan_loads
+from leanadam.placement.settings import DEFAULT_BUFFER_BYTES, Settings
+from leanadam.strided import copy_from_range, copy_to_range
+from leanadam.weights import EXACT, WeightMode
+
+
+class Host(Placement):
+    automatic_weights: WeightMode = EXACT
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._rings: dict[torch.device, Ring] = {}
+        # A power of two, which any pinned allocator gives without waste.
+        self._capacity = 1 << (((settings.buffer_bytes or DEFAULT_BUFFER_BYTES) // DEPTH).bit_length() - 1)
+
+    def tier(self, spec: TensorSpec, device: torch.device) -> str:
+        return "host"
+
+    def updates_on(self, device: torch.device) -> torch.device:
+        return CPU
+
+    def reserve(self, needs: Sequence[Need]) -> None:
+        require_host_memory(sum(spec.nbytes(need.layout) for need in needs for spec in need.plan.specs))
+
+    def update(self, backend: Backend, device: torch.device, batch: Iterable[Work]) -> None:
+        if device.type == "cpu":
+            self._update_on_host(backend, batch)
+            return
+        works = list(batch)
+
+        def size_of(index: int, tile: Tile) -> int:
+            return tile.size * (works[index].weights.dtype.itemsize + works[index].grad.dtype.itemsize)
+
+        loads = list(plan_loads([work.state for work in works], self._capacity, size_of))
+        ring = self._ring(device, loads)
+        try:
+            ring.device.download.wait_for(ring.device.compute().mark())
+            for number in range(-1, len(loads)):
+                if number + 1 < len(loads):
+                    _fetch(ring, ring[number + 1], loads[number + 1], works)
+                if number >= 0:
+                    host_wait_for(ring[number].arrived)
+                    self._update_on_host(backend, ring[number].contents)
+                    _send_back(ring, ring[number], loads[number], works)
+        finally:
+            ring.drain()
+            for buffer in ring.buffers:
+                buffer.clear()
+
+    def evict(self) -> None:
+        self._rings.clear()
+
+    def buffer_bytes(self) -> dict[str, int]:
+        return {"host": sum(ring.size for ring in self._rings.values())}
+
+    def _update_on_host(self, backend: Backend, batch: Iterable[Work]) -> None:
+        update_in_place(backend, batch)
+
+    def _ring(self, device: torch.device, loads: Sequence[Load]) -> Ring:
+        if device not in self._rings:
+            self._rings[device] = Ring(device)
+        ring = self._rings[device]
+        for number, needed in ring.shortfall(loads).items():
+            size = 1 << (needed - 1).bit_length()
+            require_host_memory(size)
+            (ring[number].memory,) = pinned([size], ring.device)
+        return ring
+
+
+def _fetch(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
+    buffer.clear()
+    ring.device.download.wait_for(buffer.left)
+    with ring.device.download.running():
+        for index, tile in load.pieces:
+            work = works[index]
+            weights, grad = (buffer.take(tile.size, tensor.dtype) for tensor in (work.weights, work.grad))
+            copy_from_range(weights, work.weights, tile.start, ring.device.has_streams)
+            copy_from_range(grad, work.grad, tile.start, ring.device.has_streams)
+            buffer.contents.append(Work(weights, grad, work.state.cut(tile), work.coefficients))
+    buffer.arrived = ring.device.download.mark()
+
+
+def _send_back(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
+    with ring.device.upload.running():
+        for (index, tile), part in zip(load.pieces, buffer.contents, strict=True):
+            if part.coefficients.moves_weights:
+                copy_to_range(works[index].weights, tile.start, part.weights, ring.device.has_streams)
+    buffer.left = ring.device.upload.mark()

@@ -1,0 +1,107 @@
+"""What the streaming placements share: cutting tensors into loads, and the ring of buffers that loads pass through."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanadam.layout import Tile
+from leanadam.placement.device import Device, host_wait_for
+from leanadam.placement.host_memory import ALIGNMENT, aligned
+from leanadam.stored import Stored
+
+DEPTH = 3
+"""One buffer arriving, one being updated and one leaving."""
+
+_MOST_PADDING = 12 * ALIGNMENT  # of a piece, which has at most that many tensors
+
+
+class Piece(NamedTuple):
+    owner: int
+    """The index of its tensor in the batch."""
+    tile: Tile
+
+
+class Load(NamedTuple):
+    pieces: list[Piece]
+    size: int
+
+
+def plan_loads(
+    states: Sequence[Stored], capacity: int, size_of: Callable[[int, Tile], int], most_elements: int | None = None
+) -> Iterator[Load]:
+    """Packs tiles into loads of at most `capacity` bytes, or of one block. `size_of(index, tile)` is a tile's bytes."""
+    pieces: list[Piece] = []
+    used = 0
+    for index, state in enumerate(states):
+        limit = min(most_elements or capacity, state.layout.size)
+        # Tiles shrink until the first, which is as large as any, fits.
+        while (
+            limit > state.layout.block_size
+            and (size := size_of(index, next(state.tiles(limit)))) > capacity - _MOST_PADDING
+        ):
+            limit = min(limit * (capacity - _MOST_PADDING) // size, limit - 1 - limit // 64)
+        for tile in state.tiles(max(limit, 1)):
+            size = size_of(index, tile) + _MOST_PADDING
+            if pieces and used + size > capacity:
+                yield Load(pieces, used)
+                pieces, used = [], 0
+            pieces.append(Piece(index, tile))
+            used += size
+    if pieces:
+        yield Load(pieces, used)
+
+
+@dataclass
+class Buffer:
+    memory: Tensor | None = None
+    arrived: Any = None
+    left: Any = None
+    """The marks of its load's arrival, and of the previous load's departure."""
+    contents: list[Any] = field(default_factory=list)
+    used: int = 0
+
+    @property
+    def size(self) -> int:
+        return 0 if self.memory is None else len(self.memory)
+
+    def clear(self) -> None:
+        self.contents, self.used = [], 0
+
+    def take(self, count: int, dtype: torch.dtype) -> Tensor:
+        assert self.memory is not None
+        start, size = self.used, count * dtype.itemsize
+        self.used += aligned(size)
+        return self.memory[start : start + size].view(dtype)
+
+
+class Ring:
+    def __init__(self, device: torch.device) -> None:
+        self.device = Device(device)
+        self.buffers = [Buffer() for _ in range(DEPTH)]
+        self.capacity = 0
+
+    def __getitem__(self, load_number: int) -> Buffer:
+        return self.buffers[load_number % DEPTH]
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.size for buffer in self.buffers)
+
+    def shortfall(self, loads: Sequence[Load]) -> dict[int, int]:
+        """The buffers that are too small for their loads, with the size that each needs."""
+        needed = (max((load.size for load in loads[number::DEPTH]), default=0) for number in range(DEPTH))
+        return {number: size for number, size in enumerate(needed) if size > self[number].size}
+
+    def drain(self) -> None:
+        """Returns when no copy is under way, so that host memory is valid and any buffer may be freed."""
+        host_wait_for(self.device.upload.mark())
+        host_wait_for(self.device.download.mark())
+
+    def __del__(self) -> None:
+        if any(buffer.contents for buffer in getattr(self, "buffers", ())):  # prefetched, and perhaps still arriving
+            self.drain()

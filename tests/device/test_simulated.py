@@ -1,0 +1,246 @@
+"""What only the simulated accelerator can show: orders of operations, bytes on the link, and failures on demand."""
+
+import gc
+import itertools
+import re
+import sys
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import leanadam
+from leanadam import backends
+from leanadam.placement import host_memory
+from support.on_device import MIB, give_gradients_late, params_on, train_late
+from support.simulated.streams import TIMELINE
+from support.training import ROOT, assert_same, params_of, snapshot
+
+pytestmark = [pytest.mark.usefixtures("simulator"), pytest.mark.filterwarnings("ignore:torch_npu's fused")]
+
+WAITS = [
+    f"{path.name}:{number}"
+    for path in sorted((ROOT / "core/leanadam/placement").glob("*.py"))
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if re.search(r"(?<!def )\b(host_)?wait_for\(", line)
+]
+
+
+def scenario(device, placement, seed):
+    TIMELINE.random.seed(seed)
+    options = {} if placement == "device" else {"buffer_bytes": MIB}
+    optimizer = leanadam.AdamW(
+        params_on(device, shapes=[(800, 301)]), placement=placement, weights="nearest", backend="torch", **options
+    )
+    return snapshot(train_late(optimizer, 2))
+
+
+def goes_wrong(device, placement, expected, seed):
+    try:
+        assert_same(scenario(device, placement, seed), expected)
+    except AssertionError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("placement", ["swap", "cpu"])
+def test_every_order_that_the_waits_allow_gives_the_same_bits(device, placement):
+    expected = scenario(device, "device", 0)
+    assert not any(goes_wrong(device, placement, expected, seed) for seed in range(8))
+
+
+@pytest.mark.parametrize("site", WAITS)
+def test_removing_any_one_wait_breaks_a_run(device, site):
+    expected = scenario(device, "device", 0)
+    TIMELINE.ignored_site = site
+    assert any(goes_wrong(device, placement, expected, seed) for seed in range(8) for placement in ("swap", "cpu"))
+
+
+def loads_of(operations, kind, per_load):
+    chosen = [each for each in operations if each.kind == kind]
+    return [chosen[start : start + per_load] for start in range(0, len(chosen), per_load)]
+
+
+def waits_for(later, earlier):
+    return later.after.get(earlier.stream, 0) > earlier.number
+
+
+def one_step(optimizer):
+    """The operations of a step after the first."""
+    give_gradients_late(params_of(train_late(optimizer, 1)), 1)
+    TIMELINE.log.clear()
+    optimizer.step()
+    return list(TIMELINE.log)
+
+
+def test_a_swapped_tiles_upload_waits_for_neither_the_previous_update_nor_its_download(device):
+    log = one_step(leanadam.AdamWSwap(params_on(device, shapes=[(800, 301)]), buffer_bytes=MIB, backend="torch"))
+    uploads, downloads = loads_of(log, "upload", 2), loads_of(log, "download", 2)
+    computes = [each for each in log if each.kind == "compute"]
+    updates = [next(each for each in computes if waits_for(each, load[-1])) for load in uploads]  # each one's start
+    assert len(uploads) == len(downloads) > 6
+    assert len({uploads[0][0].stream, updates[0].stream, downloads[0][0].stream}) == 3
+    for number in range(1, len(uploads)):
+        assert not waits_for(uploads[number][-1], updates[number - 1])
+        assert not waits_for(uploads[number][-1], downloads[number - 1][0])
+        assert not waits_for(updates[number], downloads[number - 1][0])
+
+
+def test_under_cpu_a_tile_comes_over_before_the_previous_one_is_updated_or_sent_back(device, monkeypatch):
+    update = backends.NativeBackend.update
+
+    def logged(self, batch):
+        TIMELINE.log.append(types.SimpleNamespace(kind="update"))
+        update(self, batch)
+
+    monkeypatch.setattr(backends.NativeBackend, "update", logged)
+    log = one_step(leanadam.CPUAdam(params_on(device, shapes=[(2000, 301)]), buffer_bytes=MIB))
+    fetches, updates, returns = loads_of(log, "download", 2), loads_of(log, "update", 1), loads_of(log, "upload", 1)
+    places = {id(each): place for place, each in enumerate(log)}
+    assert len(fetches) == len(updates) == len(returns) > 6
+    for number in range(1, len(fetches)):
+        assert places[id(fetches[number][-1])] < places[id(updates[number - 1][0])]
+        assert not waits_for(fetches[number][-1], returns[number - 1][0])
+        assert not waits_for(returns[number - 1][0], fetches[number][0])
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [({"placement": "swap", "state": "int8"}, 4, 4.2), ({"placement": "swap"}, 16, 16), ({"placement": "cpu"}, 6, 6)],
+    ids=str,
+)
+def test_bytes_over_the_link(device, simulator, options, least, most):
+    optimizer = train_late(leanadam.AdamW(params_on(device, shapes=[(512, 768)]), buffer_bytes=MIB, **options), 1)
+    give_gradients_late(params_of(optimizer), 1)
+    before = simulator.METER.uploaded + simulator.METER.downloaded
+    optimizer.prefetch()  # whose bytes must not be sent again
+    optimizer.step()
+    assert least <= (simulator.METER.uploaded + simulator.METER.downloaded - before) / (512 * 768) <= most
+
+
+def test_a_prefetch_starts_the_copies(device):
+    optimizer = train_late(leanadam.AdamWSwap(params_on(device)), 1)
+    optimizer.evict()
+    TIMELINE.log.clear()
+    optimizer.prefetch()
+    assert "upload" in {each.kind for each in TIMELINE.log}
+    assert optimizer.memory().device_bytes > 0
+
+
+def test_the_budget_is_capped_by_a_share_of_free_memory(device, simulator):
+    params = params_on(device, shapes=[(2000, 3000)])
+    give_gradients_late(params, 0)
+    simulator.METER.limit = simulator.METER.allocated + 40 * MIB  # less than the state
+    optimizer = leanadam.AdamWSwap(params, mem_fraction_static=0.5)
+    optimizer.step()
+    assert 0 < optimizer.memory().device_bytes <= 20 * MIB
+    with pytest.raises(torch.OutOfMemoryError):
+        leanadam.AdamW(params).step()
+
+
+@pytest.fixture(params=["allocator", "in place"])
+def pinning(request, simulator, monkeypatch):
+    host_memory._warn_once.cache_clear()
+    if request.param == "allocator":
+        monkeypatch.delattr(simulator.MODULE, "cudart")
+
+
+def test_tensors_that_fill_no_power_of_two_stay_unpinned(device, simulator, monkeypatch):
+    host_memory._warn_once.cache_clear()
+    monkeypatch.delattr(simulator.MODULE, "cudart")
+    with pytest.warns(RuntimeWarning, match="waste over 5%"):
+        optimizer = train_late(leanadam.AdamWSwap(params_on(device, shapes=[(1100, 256)])), 1)
+    assert not simulator.is_pinned(optimizer.state_dict()["state"][0]["exp_avg"])
+
+
+@pytest.mark.usefixtures("pinning")
+@pytest.mark.parametrize("state", ["fp32", "int8"])
+def test_all_swapped_state_is_pinned_with_little_waste_and_let_go(device, simulator, state):
+    gc.collect()
+    before = sum(simulator.METER.pinned.values())
+    shapes = [(1030, 256), *[(260, 256), (256, 770), (256,)] * 16]  # each just over a power of two
+    optimizer = train_late(leanadam.AdamWSwap(params_on(device, shapes=shapes), state=state), 1)
+    tensors = [
+        each
+        for entry in optimizer.state_dict()["state"].values()
+        for each in entry.values()
+        if getattr(each, "ndim", 0)
+    ]
+    assert all(map(simulator.is_pinned, tensors))
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in tensors)
+    assert sum(simulator.METER.pinned.values()) - before <= 1.05 * sum(each.nbytes for each in tensors)
+    del optimizer, tensors
+    gc.collect()
+    assert sum(simulator.METER.pinned.values()) == before
+
+
+@pytest.mark.usefixtures("pinning")
+@pytest.mark.parametrize("placement", ["swap", "cpu"])
+def test_failed_pinning_warns_once_and_goes_on(device, simulator, placement):
+    expected = scenario(device, "device", 0)
+    simulator.METER.can_pin = False
+    with pytest.warns(RuntimeWarning, match="could not pin") as warned:
+        assert not goes_wrong(device, placement, expected, 0)
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("placement", ["swap", "cpu"])
+def test_a_device_with_no_streams_copies_synchronously(device, simulator, monkeypatch, placement):
+    expected = scenario(device, "device", 0)
+    for name in ("Stream", "stream", "current_stream", "mem_get_info"):
+        monkeypatch.delattr(simulator.MODULE, name)
+    assert not goes_wrong(device, placement, expected, 0)
+
+
+@pytest.mark.parametrize("placement", ["swap", "cpu"])
+def test_a_sharded_checkpoint_of_offloaded_state_stays_on_the_host(device, simulator, placement):
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        mesh = DeviceMesh.from_group(dist.group.WORLD, "npu")
+        (part,) = params_on(device, shapes=[(300, 256)])
+        give_gradients_late([part], 0)
+        param, grad = (DTensor.from_local(each.detach(), mesh, [Shard(0)]) for each in (part, part.grad))
+        param.requires_grad_().grad = grad
+        optimizer = leanadam.AdamW8bit([param], placement=placement)
+        optimizer.step()
+        before = simulator.METER.uploaded
+        checkpoint = optimizer.state_dict()
+        optimizer.load_state_dict(checkpoint)
+        scales = checkpoint["state"][0]["scales"]
+        assert (scales.shape, scales.to_local().device.type) == ((600, 1, 2), "cpu")
+        assert simulator.METER.uploaded == before
+    finally:
+        dist.destroy_process_group()
+
+
+def apply_adam_w(power1, power2, lr, decay, beta1, beta2, eps, grad, largest, amsgrad, maximize, *, out):
+    """Stands in for torch_npu's operator, by the formula in its documentation."""
+    assert (largest, amsgrad, maximize) == (None, False, False)
+    assert {each.dtype for each in (grad, *out)} == {torch.float32}
+    weights, exp_avg, exp_avg_sq = out
+    exp_avg.copy_(beta1 * exp_avg + (1 - beta1) * grad)
+    exp_avg_sq.copy_(beta2 * exp_avg_sq + (1 - beta2) * grad * grad)
+    step = exp_avg / (1 - power1 * beta1) / ((exp_avg_sq / (1 - power2 * beta2)).sqrt() + eps)
+    weights.copy_(weights - lr * step - lr * decay * weights)
+
+
+@pytest.mark.parametrize("factory", [leanadam.AdamW, leanadam.Adam, leanadam.AdamWScale, leanadam.AdamWSwap])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fp32_state_on_ascend_goes_through_the_fused_operator(device, monkeypatch, factory, dtype):
+    for extra in ({}, {"max_grad_norm": 0.1, "maximize": True, "eps": 1e-4}, {"amsgrad": True}):
+        calls = itertools.count()
+        stand_in = types.SimpleNamespace(
+            npu_apply_adam_w=lambda *a, out, calls=calls: (next(calls), apply_adam_w(*a, out=out))
+        )
+        monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
+        options = {"lr": 0.1, "weight_decay": 0.5, "state": "fp32", "weights": "exact", **extra}
+        runs = [
+            train_late(factory(params_on(device, dtype, [(70, 90)]), backend=each, **options), 3)
+            for each in ("auto", "torch")
+        ]
+        torch.testing.assert_close(*(snapshot(run)["weights"] for run in runs))
+        assert next(calls) == (0 if "amsgrad" in extra else 3)
