@@ -9,7 +9,7 @@ import argparse
 import functools
 import statistics
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,7 +19,8 @@ from benchmarks.contenders import GPT2_SHAPES, LORA_SHAPES, Factory, make_params
 from benchmarks.results import report, summary
 from leanadam.formats import FORMATS
 
-_LONGEST_SECONDS = 15  # for a contender's rounds, after the first five
+_ROUNDS = 8
+_LONGEST_SECONDS = 8  # a contender that has taken this long gets no further pass
 
 
 class Row(NamedTuple):
@@ -63,39 +64,40 @@ def _seconds(optimizer: torch.optim.Optimizer) -> float:
     return time.perf_counter() - start
 
 
-def measure(row: Row, rounds: int) -> list[tuple[float, float]]:
+def measure(row: Row) -> list[tuple[float, float]]:
     """Pairs of the reference's time and the contender's."""
     reference, optimizer = _reference(row.lora, row.against), row.build(_params(row.lora, row.dtype), lr=1e-5)
     for _ in range(2):  # allocation and compilation
         reference.step()
         optimizer.step()
-    pairs: list[tuple[float, float]] = []
-    while len(pairs) < rounds and (len(pairs) < 5 or sum(own for _, own in pairs) < _LONGEST_SECONDS):
-        pairs.append((_seconds(reference), _seconds(optimizer)))
-    return pairs
+    return [(_seconds(reference), _seconds(optimizer)) for _ in range(_ROUNDS)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="ROW", choices=[row.name for row in ROWS], help="keeps no data")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--passes", type=int, default=5, help="over all rows: a machine's load changes by the minute")
     args = parser.parse_args()
     runnable = contenders.instruction_sets()
-    results: list[dict[str, Any]] = []
-    for row in ROWS:
-        if (args.only and row.name not in args.only) or ("AVX2" in row.name and "avx2" not in runnable):
-            continue
-        print(f"Timing {row.name}", flush=True)
-        pairs = measure(row, args.rounds)
-        results.append(
-            {
-                "optimizer": row.name,
-                "against": row.against,
-                "ratio": summary([own / theirs for theirs, own in pairs]),
-                "ms": 1e3 * statistics.median(own for _, own in pairs),
-                "its ms": 1e3 * statistics.median(theirs for theirs, _ in pairs),
-            }
-        )
+    rows = [
+        row for row in ROWS if row.name in (args.only or [row.name]) and ("AVX2" not in row.name or "avx2" in runnable)
+    ]
+    timings: dict[Row, list[tuple[float, float]]] = {row: [] for row in rows}
+    for number in range(args.passes):
+        for row, pairs in timings.items():
+            if sum(own for _, own in pairs) < _LONGEST_SECONDS:
+                print(f"Pass {number + 1}: {row.name}", flush=True)
+                pairs += measure(row)
+    results = [
+        {
+            "optimizer": row.name,
+            "against": row.against,
+            "ratio": summary([own / theirs for theirs, own in pairs]),
+            "ms": 1e3 * statistics.median(own for _, own in pairs),
+            "its ms": 1e3 * statistics.median(theirs for theirs, _ in pairs),
+        }
+        for row, pairs in timings.items()
+    ]
     print(f"leanadam runs on {runnable[0]} unless a row says otherwise.")
     report("speed", results, keep=not args.only)
 

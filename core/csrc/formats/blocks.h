@@ -80,7 +80,7 @@ class BlockState {
 
  public:
   static constexpr Format format(int id) {
-    Format format{id, true, 1024, kMaxCodes, kMaxScales + 1, {}, update_strips<BlockState>};
+    Format format{id, true, 512, kMaxCodes, kMaxScales + 1, {}, update_strips<BlockState>};
     for (int i = 0; i < kMaxScales; ++i) format.tensors[i] = {Dtype::U8, Per::Element, sizeof(Code)};
     format.tensors[kScales] = format.tensors[kMaxScales] = {Dtype::I32, Per::Block, 2};
     return format;
