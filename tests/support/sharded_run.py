@@ -6,6 +6,7 @@ step 2 it resumes. Either way it leaves each configuration's whole weights and m
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -26,6 +27,8 @@ CONFIGURATIONS = {
     "int8": (leanadam.AdamW8bit, torch.float32, {}),
     "int4": (leanadam.AdamW4bit, torch.bfloat16, {"amsgrad": True, "weights": "exact", "max_grad_norm": 0.5}),
     "lossless": (leanadam.AdamWCompressed, torch.bfloat16, {"backend": "torch"}),
+    "on disk": (leanadam.AdamW, torch.float16, {"state": "bf16", "placement": "disk", "offload_dir": tempfile.gettempdir()}),
+    "on the cpu": (leanadam.CPUAdam, torch.bfloat16, {"cpu_threads": 1}),
     "scaled": (leanadam.AdamWScale, torch.bfloat16, {"kahan_sum": True}),
 }
 
@@ -85,6 +88,11 @@ def work(rank, folder, ranks, first):
             dcp.save(dcp_state(model, optimizer), checkpoint_id=folder / name)
             take_steps(model, optimizer, range(2, 4))
         everything[name] = results(model, optimizer)
+    # As under a ZeRO wrapper, each rank has parameters of its own.
+    own = torch.zeros(rank, requires_grad=True)
+    own.grad = torch.full_like(own, 2.0)
+    norm = leanadam.AdamW([own], process_group=dist.group.WORLD).clip_grad_norm_(1.0)
+    torch.testing.assert_close(norm.item(), 2 * sum(range(ranks)) ** 0.5, rtol=1e-6, atol=0)
     if rank == 0:
         torch.save(everything, folder / "results.pt")
     dist.destroy_process_group()
