@@ -16,7 +16,7 @@ from benchmarks.results import report
 STEPS, WARM_UP = 600, 30
 CONTENDERS = {
     **{state: ours(state=state) for state in ("int8", "fp8", "int4")},
-    **{name: build for name, build in LOW_BIT_PEERS.items() if name in ("torchao fp8", "torchao 4-bit")},
+    "torchao 4-bit": LOW_BIT_PEERS["torchao 4-bit"],
 }
 
 

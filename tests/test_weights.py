@@ -97,3 +97,10 @@ def test_auto_adopts_the_saved_mode_and_an_explicit_mode_stays(saved):
         optimizer = leanadam.AdamW(make_params(torch.bfloat16), weights=asked)
         optimizer.load_state_dict(checkpoint)
         assert train(optimizer, 1).memory().tensors[0].weights == expected
+
+
+def test_auto_adopts_the_mode_of_each_checkpoint_in_turn():
+    optimizer = leanadam.AdamW(make_params(torch.bfloat16))
+    for mode in ("nearest", "exact"):
+        optimizer.load_state_dict(snapshot(train(leanadam.AdamW(make_params(torch.bfloat16), weights=mode), 1)))
+        assert optimizer.memory().tensors[0].weights == optimizer.param_groups[0]["weights"] == mode

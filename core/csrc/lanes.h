@@ -25,6 +25,7 @@ constexpr int kLanes = 4;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
@@ -62,6 +63,8 @@ INLINE Words lane_numbers() {
 #if defined(__AVX512F__)
 
 INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+INLINE Doubles low_doubles(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
+INLINE Doubles high_doubles(Floats x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
 INLINE int32_t greatest_lane(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }
 INLINE Ints load(const uint8_t* p) { return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)p)); }
 INLINE Ints load(const uint16_t* p) { return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)); }
@@ -84,6 +87,8 @@ INLINE __m128i high_half(Ints x) { return _mm256_extracti128_si256((__m256i)x, 1
 INLINE __m128i narrow(Ints x) { return _mm_packus_epi32(low_half(x), high_half(x)); }
 
 INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+INLINE Doubles low_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
+INLINE Doubles high_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
 INLINE int32_t greatest_lane(Ints x) {
   __m128i y = _mm_max_epi32(low_half(x), high_half(x));
   y = _mm_max_epi32(y, _mm_shuffle_epi32(y, 0x4E));
@@ -107,6 +112,8 @@ INLINE void store_fp16(uint16_t* p, Floats x) { _mm_storeu_si128((__m128i*)p, _m
 INLINE Floats sqrt(Floats x) {
   return Floats{__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
 }
+INLINE Doubles low_doubles(Floats x) { return Doubles{x[0], x[1]}; }
+INLINE Doubles high_doubles(Floats x) { return Doubles{x[2], x[3]}; }
 INLINE int32_t greatest_lane(Ints x) { return greatest(greatest(x[0], x[1]), greatest(x[2], x[3])); }
 
 template <class T>
@@ -160,6 +167,20 @@ INLINE void for_each_vector(int64_t start, int64_t stop, auto body) {
 }
 INLINE void for_each_vector(int64_t count, auto body) { for_each_vector(0, count, body); }
 
+// One of four vectors in a row, which share one check of the random stream and one prefetch for each cache line.
+constexpr int kFour = 4 * kLanes;
+template <int kIndex>
+struct OfFour : All {};
+
+// As `for_each_vector`, but by fours if `start` is a multiple of them in the random stream.
+INLINE void for_each_vector(bool by_fours, int64_t start, int64_t stop, auto body) {
+  for (; by_fours && start + kFour <= stop; start += kFour) {
+    body(start, OfFour<0>{}), body(start + kLanes, OfFour<1>{});
+    body(start + 2 * kLanes, OfFour<2>{}), body(start + 3 * kLanes, OfFour<3>{});
+  }
+  for_each_vector(start, stop, body);
+}
+
 template <class T>
 INLINE auto load(const T* p, All) { return load(p); }
 template <class T, class Vector>
@@ -181,12 +202,14 @@ INLINE void store(T* p, Vector x, int lanes) {
 
 // Stores `produce(i, lanes)` for each vector of a range. Bytes saturate, and are packed four vectors at a time.
 template <class T, class Produce>
-INLINE void store_each(T* p, int64_t start, int64_t stop, Produce produce) {
-  if constexpr (sizeof(T) == 1) {
-    for (; start + 4 * kLanes <= stop; start += 4 * kLanes) {
-      const Ints a = produce(start, All{}), b = produce(start + kLanes, All{});
-      const Ints c = produce(start + 2 * kLanes, All{}), d = produce(start + 3 * kLanes, All{});
+INLINE void store_each(bool by_fours, T* p, int64_t start, int64_t stop, Produce produce) {
+  for (; by_fours && start + kFour <= stop; start += kFour) {
+    const Ints a = produce(start, OfFour<0>{}), b = produce(start + kLanes, OfFour<1>{});
+    const Ints c = produce(start + 2 * kLanes, OfFour<2>{}), d = produce(start + 3 * kLanes, OfFour<3>{});
+    if constexpr (sizeof(T) == 1) {
       store_four(p + start, a, b, c, d);
+    } else {
+      store(p + start, a), store(p + start + kLanes, b), store(p + start + 2 * kLanes, c), store(p + start + 3 * kLanes, d);
     }
   }
   for_each_vector(start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {

@@ -39,7 +39,8 @@ class Noise {
  public:
   INLINE Noise(uint64_t key, uint64_t first) : key(key), run(first / kRun) { enter_run(first % kRun); }
 
-  INLINE Ints next(int bits) {
+  // The next vector's low `bits`. A run may end at any lane.
+  INLINE Ints next(int bits, auto) {
     Words result = words;
     if (__builtin_expect((left -= kLanes) < 0, 0)) {
       const int ending = left + kLanes;
@@ -48,6 +49,18 @@ class Noise {
       left -= kLanes;
       result = (Ints)lane_numbers() < ending ? result : words;
     }
+    words += stride;
+    return (Ints)result & ((1 << bits) - 1);
+  }
+
+  // No run ends inside a four.
+  template <int kIndex>
+  INLINE Ints next(int bits, OfFour<kIndex>) {
+    if (kIndex == 0) {
+      if (__builtin_expect(left == 0, 0)) ++run, enter_run(0);
+      left -= kFour;
+    }
+    const Words result = words;
     words += stride;
     return (Ints)result & ((1 << bits) - 1);
   }

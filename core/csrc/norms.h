@@ -2,30 +2,24 @@
 #pragma once
 
 #include "floats.h"
+#include "strip.h"
 
 namespace leanadam {
 namespace {
 
-template <class Type>
-Sum sum_squares(const void* tensor, int64_t start, int count, bool finite_only) {
-  typedef float Halves __attribute__((vector_size(2 * kLanes)));
-  typedef double Doubles __attribute__((vector_size(4 * kLanes)));
-  struct Pair {
-    Halves low, high;
-  };
-
-  const auto* values = (const typename Type::Element*)tensor + start;
+template <class Type, bool kFiniteOnly>
+Sum sum_squares_of(const typename Type::Element* values, int count) {
   Doubles low_sum{}, high_sum{};
   Ints dropped{};
-  for_each_vector(count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+  for_each_vector(true, 0, count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+    prefetch(values + i, lanes);
     Floats x = Type::read(values + i, lanes);
-    if (finite_only) {
+    if (kFiniteOnly) {
       const Ints magnitude = to_bits(x) & kMagnitude;
       dropped = magnitude < kInfinity ? dropped : dropped + 1;
       x = magnitude < kInfinity ? x : Floats{};
     }
-    const Pair pair = bit_cast<Pair>(x);
-    const Doubles low = __builtin_convertvector(pair.low, Doubles), high = __builtin_convertvector(pair.high, Doubles);
+    const Doubles low = low_doubles(x), high = high_doubles(x);
     low_sum += low * low;
     high_sum += high * high;
   });
@@ -34,6 +28,13 @@ Sum sum_squares(const void* tensor, int64_t start, int count, bool finite_only) 
   for (int i = 0; i < kLanes / 2; ++i) sum.squares += low_sum[i] + high_sum[i];
   for (int i = 0; i < kLanes; ++i) sum.count -= dropped[i];
   return sum;
+}
+
+template <class Type>
+Sum sum_squares(const void* tensor, int64_t start, int count, bool finite_only) {
+  const auto* values = (const typename Type::Element*)tensor + start;
+  const Sum sum = sum_squares_of<Type, false>(values, count);
+  return finite_only && !__builtin_isfinite(sum.squares) ? sum_squares_of<Type, true>(values, count) : sum;
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ struct Averages {
         beta1(c.beta1), first_gain(c.first_gain), beta2(c.beta2), second_gain(c.second_gain) {}
 
   INLINE Moments operator()(int64_t i, Moments old, auto lanes) const {
-    prefetch(grads + i);
+    prefetch(grads + i, lanes);
     const Floats grad = Grad::read(grads + i, lanes), scaled = grad * second_gain;
     const Moments moments{old.exp_avg * beta1 + grad * first_gain, old.exp_avg_sq * beta2 + scaled * scaled};
     store(roots + i, sqrt(moments.exp_avg_sq));
@@ -40,7 +40,7 @@ void move_weights(const Job& job, const Strip& strip) {
   const float *exp_avg = strip.exp_avg, *roots = strip.roots;
   const Coefficients c = job.coefficients;
   Noise noise(strip.weight_key, strip.first);
-  for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+  for_each_vector(strip.by_fours, 0, strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
     const Floats change = load(exp_avg + i, lanes) / (load(roots + i) + c.eps) * c.step_size;
     mode.write(i, mode.read(i, lanes) * c.decay - change, noise, lanes);
   });
@@ -101,6 +101,7 @@ void update_strips(const Job& job, int64_t first, int64_t stop) {
                 .first_block = row * job.blocks_per_row + in_row * blocks_per_strip,
                 .size = int(least<int64_t>(job.strip_size, job.columns - column)),
                 .first = job.first + start,
+                .by_fours = (job.first + start) % kFour == 0 && (job.block_size == 1 || job.block_size % kFour == 0),
                 .weight_key = weight_key,
                 .exp_avg = scratch.exp_avg,
                 .exp_avg_sq = scratch.exp_avg_sq,

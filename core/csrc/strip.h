@@ -10,6 +10,7 @@ struct Strip {
   int64_t start, first_block;
   int size;
   uint64_t first;  // the index of its first element in the random stream
+  bool by_fours;   // whether that and the block size allow loops over four vectors at a time
   uint64_t weight_key;
   // The updated moments, in `Scratch` or wherever the format has them as fp32, and the roots that divide the step.
   float *exp_avg, *exp_avg_sq, *max_exp_avg_sq, *roots;
@@ -23,9 +24,13 @@ struct alignas(64) Scratch {
 };
 
 // Each tensor is read in only one pass, in bursts that the hardware's prefetcher can't keep ahead of.
-INLINE void prefetch(const void* address) {
+INLINE void prefetch(const auto* address, auto) {
   constexpr int kBytesAhead = 4096;
   __builtin_prefetch((const void*)(uintptr_t(address) + kBytesAhead));
+}
+template <class T, int kIndex>
+INLINE void prefetch(const T* address, OfFour<kIndex>) {
+  if (kIndex * kLanes * sizeof(T) % 64 == 0) prefetch(address, All{});
 }
 
 }  // namespace

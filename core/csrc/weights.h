@@ -19,7 +19,7 @@ struct Nearest {
 
   Nearest(const Job& job, int64_t start) : weights((typename Type::Element*)job.weights + start) {}
   INLINE Floats read(int64_t i, auto lanes) const {
-    prefetch(weights + i);
+    prefetch(weights + i, lanes);
     return Type::read(weights + i, lanes);
   }
   INLINE void write(int64_t i, Floats x, Noise&, auto lanes) const { Type::write(weights + i, x, lanes); }
@@ -29,7 +29,7 @@ template <class Type>
 struct Stochastic : Nearest<Type> {
   using Nearest<Type>::Nearest;
   INLINE void write(int64_t i, Floats x, Noise& noise, auto lanes) const {
-    Type::write_stochastic(this->weights + i, x, noise.next(16), lanes);
+    Type::write_stochastic(this->weights + i, x, noise.next(16, lanes), lanes);
   }
 };
 
@@ -41,14 +41,14 @@ struct Kahan : Nearest<Type> {
 
   Kahan(const Job& job, int64_t start) : Nearest<Type>(job, start), errors((uint16_t*)job.extra + start) {}
   INLINE Floats read(int64_t i, auto lanes) const {
-    prefetch(errors + i);
+    prefetch(errors + i, lanes);
     const Floats weights = Nearest<Type>::read(i, lanes), error = BF16::read(errors + i, lanes);
     // Scaled up, not down, so that no subnormal arises under a zero weight.
     const Floats binade = from_bits(greatest(to_bits(weights) & kInfinity, splat(Type::kLeastNormal)));
     return abs(error) * (2 / from_bits(Type::kEpsilon)) <= binade ? weights + error : weights;
   }
   INLINE void write(int64_t i, Floats x, Noise& noise, auto lanes) const {
-    BF16::write_stochastic(errors + i, x - Type::write(this->weights + i, x, lanes), noise.next(16), lanes);
+    BF16::write_stochastic(errors + i, x - Type::write(this->weights + i, x, lanes), noise.next(16, lanes), lanes);
   }
 };
 
@@ -61,13 +61,13 @@ struct Remainder : Nearest<BF16> {
 
   Remainder(const Job& job, int64_t start) : Nearest(job, start), remainders((Unsigned*)job.extra + start) {}
   INLINE Floats read(int64_t i, auto lanes) const {
-    prefetch(remainders + i);
+    prefetch(remainders + i, lanes);
     const Floats weights = Nearest::read(i, lanes);
     const Ints remainder = shift_left(load(remainders + i, lanes), 32 - kBits) >> 16;
     return from_bits(to_bits(weights) + where_positive(abs(weights), remainder));
   }
   INLINE void write(int64_t i, Floats x, Noise& noise, auto lanes) const {
-    const Ints bits = add_to_bits(x, kDropped ? noise.next(kDropped) : Ints{});
+    const Ints bits = add_to_bits(x, kDropped ? noise.next(kDropped, lanes) : Ints{});
     BF16::write_bits(weights + i, bits + 0x8000, lanes);
     store(remainders + i, low_bits<Unsigned>(bits >> kDropped), lanes);
   }

@@ -21,7 +21,7 @@ def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor], backends: B
     """The 2-norm of all gradients together. Under `process_group`, each rank has its own parameters."""
     total = _sum_squares(params, grads, backends, finite_only=False)[:, 0].sum()
     if process_group is not None:
-        total = all_reduce(total, process_group, params[0].device if params else _device_of(process_group))
+        total = all_reduce(total, process_group, _device_of(process_group))
     return math.sqrt(total)
 
 

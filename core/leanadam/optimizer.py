@@ -6,7 +6,7 @@ import copy
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypedDict, overload
 
 import torch
@@ -195,11 +195,12 @@ class Adam(torch.optim.Optimizer):
         member = next((member for member in members(self.param_groups) if member.param is p), None)
         if member is None:
             raise ValueError("moments() takes one of this optimizer's parameters, and this tensor is not one.")
-        existing = self._stepper.slots.existing(member, self.state)
-        if existing is None:
+        existing = self._stepper.slots.existing([member], self.state)
+        if not existing:
             zeros = torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
             return zeros, zeros.clone()
-        exp_avg, exp_avg_sq = decoded(existing[1], p, existing[0].shard, 2, p.device)
+        ((_, slot, stored),) = existing
+        exp_avg, exp_avg_sq = decoded(stored, p, slot.shard, 2, p.device)
         return exp_avg, exp_avg_sq
 
     def state_dict(self) -> dict[str, Any]:
@@ -251,15 +252,13 @@ class Adam(torch.optim.Optimizer):
         if "_settings" in state:
             self._stepper = Stepper(**self._settings)
 
-    def _states(self) -> Iterator[tuple[Member, Slot, Stored]]:
-        for member in members(self.param_groups):
-            if existing := self._stepper.slots.existing(member, self.state):
-                yield member, *existing
+    def _states(self) -> list[tuple[Member, Slot, Stored]]:
+        return self._stepper.slots.existing(members(self.param_groups), self.state)
 
     @torch.no_grad()
     def _exported(self, for_dcp: bool) -> dict[Tensor, dict[str, Any]]:
         return {
-            member.param: export_entry(stored, member.param, slot.shard, slot.step_tensor(), for_dcp)
+            member.param: export_entry(stored, member.param, slot.shard, slot.export_step(), for_dcp)
             for member, slot, stored in self._states()
         }
 

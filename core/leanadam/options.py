@@ -24,7 +24,10 @@ GROUP_KEYS = (*Hyperparameters._fields, "state", "weights", "block_size", "seed"
 """The same for every variant, and never added to: `torch.distributed.checkpoint` needs each key to be in the file."""
 
 _NOT_PER_GROUP = {
-    **dict.fromkeys(("max_grad_norm", "backend", *Settings._fields), "pass it to the optimizer"),
+    **dict.fromkeys(
+        ("max_grad_norm", "backend", *Settings._fields),
+        "pass it to the optimizer, by functools.partial if a wrapper builds that",
+    ),
     "use_fp16_stats": "give the group 'state'",
     "bf16_stochastic_round": "give the group 'weights'",
     "kahan_sum": "give the group 'weights'",

@@ -82,7 +82,7 @@ def sum_over_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
     for (mesh, dims), rows in rows_by_split.items():
         part = sums[rows]
         for dim in dims:
-            part = all_reduce(part, mesh.get_group(dim), params[rows[0]].device)
+            part = all_reduce(part, mesh.get_group(dim), torch.device(mesh.device_type))
         sums[rows] = part
     return sums
 

@@ -6,8 +6,9 @@ tensors, users clear it. A slot only records that an entry has been checked, and
 
 from __future__ import annotations
 
+import weakref
 from array import array
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -83,6 +84,8 @@ class Slot:
     stream: int
     # The memory of the entry's `step`. Counting through the tensor would cost more than a small parameter's update.
     counter: array[int] = field(default_factory=lambda: array("q", [0]))
+    # The `step` tensors of the state dicts that share this state, which tell whether any of those is still held.
+    exports: list[weakref.ref[Tensor]] = field(default_factory=list)
 
     @property
     def need(self) -> Need:
@@ -99,6 +102,11 @@ class Slot:
 
     def step_tensor(self) -> Tensor:
         return torch.frombuffer(self.counter, dtype=torch.int64).view(())
+
+    def export_step(self) -> Tensor:
+        step = self.step_tensor()
+        self.exports = [*(export for export in self.exports if export() is not None), weakref.ref(step)]
+        return step
 
     def stored(self, entry: Mapping[str, Any], seed: int) -> Stored:
         if self.offloaded:
@@ -141,6 +149,8 @@ class Intake(NamedTuple):
 class Slots:
     def __init__(self, backends: Backends, placement: Placement) -> None:
         self._backends, self._placement = backends, placement
+        self.adopted_weights: dict[int, str] = {}
+        """By group number: a mode that the group has from a checkpoint, and not because the user asked for it."""
 
     def find(self, member: Member, entry: Any) -> Slot | Intake:
         """The parameter's slot if its live entry is ready for a step, else what it takes to get there."""
@@ -199,24 +209,28 @@ class Slots:
         live = old.stored(entry, 0) if old else None
         if source is None:
             return None
-        if self._can_keep(source, slot) and (not copy or (live is not None and _addresses(live) == _addresses(source))):
+        own = _addresses(live) if live else set()
+        if self._can_keep(source, slot) and (not copy or _addresses(source) == own):
+            slot.exports = old.exports if old else []
             return source.tensors
-        # Offloaded state is taken in one piece, so it could not make way for new state a parameter at a time.
+        # Offloaded state is taken in one piece, so it could not make way for new state a parameter at a time. It is
+        # overwritten instead, unless that would change a state dict that is held, other than the one being loaded.
         in_one_piece = slot.offloaded or self._placement.tier(slot.plan.specs[0], slot.device) == "disk"
-        if copy and in_one_piece and live is not None and self._can_keep(live, slot):
-            return {spec.name: live.tensors[spec.name] for spec in slot.plan.specs}
+        if copy and in_one_piece and old and live and self._can_keep(live, slot):
+            is_held = any(export() is not None for export in old.exports)
+            if not is_held or own & _addresses(source):
+                return {spec.name: live.tensors[spec.name] for spec in slot.plan.specs}
         return None
 
-    def existing(self, member: Member, state: State) -> tuple[Slot, Stored] | None:
-        """The parameter's state, brought in line with its group. `None` if it has none yet."""
-        entry = state.get(member.param)
-        if not entry:
-            return None
-        found = self.find(member, entry)
-        if isinstance(found, Intake):
-            self.admit([(member, found)], state)
-        slot = found.slot if isinstance(found, Intake) else found
-        return slot, slot.stored(state[member.param], member.options.seed)
+    def existing(self, among: Iterable[Member], state: State) -> list[tuple[Member, Slot, Stored]]:
+        """Those that have state, with it brought in line with their groups."""
+        found = [(member, self.find(member, entry)) for member in among if (entry := state.get(member.param))]
+        slots = [(member, each.slot if isinstance(each, Intake) else each) for member, each in found]
+        arrivals = [(member, each) for member, each in found if isinstance(each, Intake)]
+        del found
+        if arrivals:
+            self.admit(arrivals, state)
+        return [(member, slot, slot.stored(state[member.param], member.options.seed)) for member, slot in slots]
 
     def _intake(self, member: Member, shard: Shard, source: Stored | None, before: Storage | None = None) -> Intake:
         param, storage = member.param, member.options.storage
@@ -256,6 +270,9 @@ class Slots:
         )
 
 
-def _addresses(stored: Stored) -> list[object]:
-    values = (stored.tensors[spec.name] for spec in stored.plan.specs)
-    return [(tensor.device, tensor.data_ptr()) for value in values for tensor in tensors_in(value)]
+def _addresses(stored: Stored) -> set[object]:
+    return {
+        (spec.name, tensor.device, tensor.data_ptr())
+        for spec in stored.plan.specs
+        for tensor in tensors_in(stored.tensors[spec.name])
+    }

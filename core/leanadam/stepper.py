@@ -6,8 +6,9 @@ import functools
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,22 @@ from leanadam.slots import Slots, State
 from leanadam.subclasses import plain
 
 
+class _PendingClip(NamedTuple):
+    limit: float
+    norm: float
+    grads: list[weakref.ref[Tensor]]
+    versions: list[int]
+
+    def is_of(self, grads: Sequence[Tensor]) -> bool:
+        """False if a step was skipped since, or more was accumulated: the norm must then be taken again."""
+        same = all(reference() is grad for reference, grad in zip(self.grads, grads, strict=False))
+        return same and self.versions == _versions(grads)
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 class Stepper:
     """Holds all that an optimizer changes beside its state and groups, since wrappers hide its own attributes."""
 
@@ -34,13 +51,14 @@ class Stepper:
         self.slots = Slots(self._backends, self.placement)
         self._max_grad_norm = max_grad_norm
         self._process_group = process_group
-        self._pending_clip: tuple[float, float] | None = None
+        self._pending_clip: _PendingClip | None = None
         self._roster: Roster | None = None
 
     def clip_next_step(self, groups: Groups, max_norm: float) -> float:
         pairs = list(with_gradients(groups))
-        norm = self._norm([member.param for member, _ in pairs], [grad for _, grad in pairs])
-        self._pending_clip = norm, max_norm
+        grads = [grad for _, grad in pairs]
+        norm = self._norm([member.param for member, _ in pairs], grads)
+        self._pending_clip = _PendingClip(max_norm, norm, list(map(weakref.ref, grads)), _versions(grads))
         return norm
 
     def forget_clipping(self) -> None:
@@ -118,8 +136,8 @@ class Stepper:
         pending, self._pending_clip = self._pending_clip, None
         if pending is None and self._max_grad_norm is None:
             return 1.0
-        norm, limit = pending or (self._norm(params, grads), math.inf)
-        limit = min(limit, self._max_grad_norm or math.inf)
+        norm = pending.norm if pending and pending.is_of(grads) else self._norm(params, grads)
+        limit = min(pending.limit if pending else math.inf, self._max_grad_norm or math.inf)
         return min(limit / (norm + 1e-6), 1.0) if math.isfinite(norm) else None  # as torch's clip_grad_norm_
 
 

@@ -180,6 +180,19 @@ def test_a_pending_clip_ends_with_the_step_or_with_zero_grad():
     assert_same(snapshot(train(clipped, 1)), snapshot(train(plain, 1)))
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_the_norm_is_taken_again_if_the_gradients_changed_after_clip_grad_norm(in_place):
+    clipped, expected = leanadam.AdamW(make_params(), eps=1), leanadam.AdamW(make_params(), eps=1, max_grad_norm=0.1)
+    params = params_of(clipped)
+    give_gradients(params, 0)
+    kept = params[0].grad.clone()
+    params[0].grad.fill_(torch.inf)
+    clipped.clip_grad_norm_(0.1)  # a scaler skips this step, and the model's zero_grad is called, not ours
+    params[0].grad = params[0].grad.copy_(kept) if in_place else kept
+    clipped.step()
+    assert_same(params, params_of(train(expected, 1)))
+
+
 def test_a_compiled_step_gives_the_same_bits():
     compiled, plain = leanadam.AdamW8bit(make_params()), leanadam.AdamW8bit(make_params())
     compiled.step = torch.compile(compiled.step, backend="eager")

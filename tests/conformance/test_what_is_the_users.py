@@ -48,6 +48,14 @@ def test_a_loaded_checkpoint_is_not_written_to(case):
     assert_same(checkpoint, expected)
 
 
+def test_a_state_dict_that_is_held_survives_the_loading_of_another(case):
+    optimizer, other = (train(case.build(make_params(case.dtype)), steps) for steps in (1, 3))
+    backup, expected = optimizer.state_dict(), snapshot(optimizer)
+    optimizer.load_state_dict(other.state_dict())
+    optimizer.load_state_dict(backup)
+    assert_same(snapshot(optimizer), expected)
+
+
 def test_memory_around_a_parameter_is_not_touched(case):
     buffer = torch.full((6000,), 7.0, dtype=case.dtype)
     train(case.build([torch.nn.Parameter(buffer[3 : 3 + 17 * 301].view(17, 301))], lr=0.1), 2)

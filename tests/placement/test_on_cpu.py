@@ -1,5 +1,6 @@
 """The placements with parameters that are on the CPU already, and real files."""
 
+import copy
 import errno
 import gc
 import os
@@ -117,10 +118,16 @@ def test_each_optimizer_has_its_own_file_which_goes_with_it(tmp_path):
     first, second = (
         train(leanadam.AdamW(make_params(), placement="disk", offload_dir=tmp_path / "new"), 1) for _ in range(2)
     )
-    first.load_state_dict(snapshot(second))
-    assert len(mapped_files(tmp_path)) == 2
+    files = mapped_files(tmp_path)
+    for _ in range(2):
+        first.load_state_dict(first.state_dict())
+        first.load_state_dict(snapshot(second))
+    assert mapped_files(tmp_path) == files
+    twin = copy.deepcopy(first)
+    twin.memory()
+    assert len(mapped_files(tmp_path)) == 3
     assert not list((tmp_path / "new").iterdir())
-    del first, second
+    del first, second, twin
     gc.collect()
     assert not mapped_files(tmp_path)
 

@@ -27,7 +27,11 @@ CONFIGURATIONS = {
     "int8": (leanadam.AdamW8bit, torch.float32, {}),
     "int4": (leanadam.AdamW4bit, torch.bfloat16, {"amsgrad": True, "weights": "exact", "max_grad_norm": 0.5}),
     "lossless": (leanadam.AdamWCompressed, torch.bfloat16, {"backend": "torch"}),
-    "on disk": (leanadam.AdamW, torch.float16, {"state": "bf16", "placement": "disk", "offload_dir": tempfile.gettempdir()}),
+    "on disk": (
+        leanadam.AdamW,
+        torch.float16,
+        {"state": "bf16", "placement": "disk", "offload_dir": tempfile.gettempdir()},
+    ),
     "on the cpu": (leanadam.CPUAdam, torch.bfloat16, {"cpu_threads": 1}),
     "scaled": (leanadam.AdamWScale, torch.bfloat16, {"kahan_sum": True}),
 }

@@ -55,10 +55,10 @@ struct SeparateCodes {
 
   INLINE SeparateCodes(const Job& job, int64_t start)
       : first((Code*)job.state[0] + start), second((Code*)job.state[1] + start) {}
-  INLINE Ints read_first(int64_t i, auto lanes) const { return prefetch(first + i), load(first + i, lanes); }
-  INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(second + i), load(second + i, lanes); }
-  INLINE void write_second(int start, int stop, auto produce) const { store_each(second, start, stop, produce); }
-  INLINE void write_first(int start, int stop, auto produce) const { store_each(first, start, stop, produce); }
+  INLINE Ints read_first(int64_t i, auto lanes) const { return prefetch(first + i, lanes), load(first + i, lanes); }
+  INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(second + i, lanes), load(second + i, lanes); }
+  INLINE void write_second(bool by_fours, int start, int stop, auto produce) const { store_each(by_fours, second, start, stop, produce); }
+  INLINE void write_first(bool by_fours, int start, int stop, auto produce) const { store_each(by_fours, first, start, stop, produce); }
 };
 
 // In scratch, lanes past a strip's end hold the zeros that decoding left there, so it is read in whole vectors.
@@ -100,9 +100,9 @@ class BlockState {
       const First first(scales.scale());
       const Second second(scales.gap());
       Ints lowest = splat(kInfinity), highest{};
-      for_each_vector(start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      for_each_vector(strip.by_fours, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         const Ints code = codes.read_second(i, lanes), ratios = second.decode(code);
-        const Floats ratio = first.decode(codes.read_first(i, lanes), noise);
+        const Floats ratio = first.decode(codes.read_first(i, lanes), noise, lanes);
         const Moments old{code != 0 ? ratio * rough_root(ratios) : Floats{},
                           code != 0 ? from_bits(ratios) * scales.peak : Floats{}};
         const Moments moments = averages(i, old, lanes);
@@ -150,10 +150,10 @@ class BlockState {
       const float inverse_peak = inverses[block];
       Ints widest{};
       const auto encode_second = [&](bool usual) INLINE_LAMBDA {
-        codes.write_second(start, stop, [&](int64_t i, auto) INLINE_LAMBDA {
+        codes.write_second(strip.by_fours, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
           const Floats squares = load(exp_avg_sq + i);
           const Ints unclamped = to_bits(squares * inverse_peak), ratios = usual ? unclamped : clamp(unclamped, second.floor);
-          Ints code = second.encode(ratios, second_noise);
+          Ints code = second.encode(ratios, second_noise, lanes);
           Floats first = load(exp_avg + i) / rough_root(ratios);  // after a step, finite wherever `squares` is
           if (!usual) code = where_positive(squares, code), first = where_positive(squares, first);
           widest = greatest(widest, to_bits(abs(first)));
@@ -174,8 +174,8 @@ class BlockState {
     Noise first_noise(first_key, strip.first);
     for_each_block(strip, [&](int block, int start, int stop) INLINE_LAMBDA {
       const float inverse_scale = inverses[block];
-      codes.write_first(start, stop, [&](int64_t i, auto) INLINE_LAMBDA {
-        return First::encode(load(exp_avg + i), inverse_scale, first_noise);
+      codes.write_first(strip.by_fours, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+        return First::encode(load(exp_avg + i), inverse_scale, first_noise, lanes);
       });
     });
     if (job.amsgrad) encode_maximum(strip);
@@ -204,9 +204,9 @@ class BlockState {
       scales_of(strip, kMaxScales)[block] = {range.peak(), uint32_t(gap)};
       const Maximum coding(gap);
       const float inverse_peak = 1 / range.peak();
-      store_each(codes, start, stop, [&](int64_t i, auto) INLINE_LAMBDA {
+      store_each(false, codes, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         const Floats squares = load(largest + i);
-        return where_positive(squares, coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise));
+        return where_positive(squares, coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise, lanes));
       });
     });
   }

@@ -20,7 +20,7 @@ class Fp32State {
     float* exp_avg = strip.exp_avg = (float*)job.state[0] + strip.start;
     float* exp_avg_sq = strip.exp_avg_sq = (float*)job.state[1] + strip.start;
     for_each_vector(strip.size, [=](int64_t i, auto lanes) INLINE_LAMBDA {
-      prefetch(exp_avg + i), prefetch(exp_avg_sq + i);
+      prefetch(exp_avg + i, lanes), prefetch(exp_avg_sq + i, lanes);
       const Moments moments = averages(i, {load(exp_avg + i, lanes), load(exp_avg_sq + i, lanes)}, lanes);
       store(exp_avg + i, moments.exp_avg, lanes);
       store(exp_avg_sq + i, moments.exp_avg_sq, lanes);
@@ -39,8 +39,8 @@ class Bf16State {
   INLINE void encode(int moment, const Strip& strip, const float* values, uint64_t key) {
     uint16_t* target = stored(moment, strip);
     Noise noise(key, strip.first);
-    for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      BF16::write_stochastic(target + i, load(values + i), noise.next(16), lanes);
+    for_each_vector(strip.by_fours, 0, strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      BF16::write_stochastic(target + i, load(values + i), noise.next(16, lanes), lanes);
     });
   }
 
@@ -55,7 +55,7 @@ class Bf16State {
     const uint16_t *first = stored(0, strip), *second = stored(1, strip);
     float *exp_avg = strip.exp_avg, *exp_avg_sq = strip.exp_avg_sq;
     for_each_vector(strip.size, [=](int64_t i, auto lanes) INLINE_LAMBDA {
-      prefetch(first + i), prefetch(second + i);
+      prefetch(first + i, lanes), prefetch(second + i, lanes);
       const Moments moments = averages(i, {BF16::read(first + i, lanes), BF16::read(second + i, lanes)}, lanes);
       store(exp_avg + i, moments.exp_avg);
       store(exp_avg_sq + i, moments.exp_avg_sq);

@@ -14,12 +14,12 @@ struct DitheredGrid {
   float unit_scale;
 
   INLINE explicit DitheredGrid(float scale) : unit_scale(scale * (1.0f / kUnit)) {}
-  static INLINE Ints encode(Floats values, float inverse_scale, Noise& noise) {
-    const Ints codes = shift_right(wrapping_add(truncate(values * (inverse_scale * kUnit)), kUnit / 2 - 1 - noise.next(24)), 24);
+  static INLINE Ints encode(Floats values, float inverse_scale, Noise& noise, auto lanes) {
+    const Ints codes = shift_right(wrapping_add(truncate(values * (inverse_scale * kUnit)), kUnit / 2 - 1 - noise.next(24, lanes)), 24);
     return kBits == 8 ? codes : codes & ((1 << kBits) - 1);
   }
-  INLINE Floats decode(Ints codes, Noise& noise) const {
-    return to_float((shift_left(codes, 32 - kBits) >> (8 - kBits)) | noise.next(24)) * unit_scale;
+  INLINE Floats decode(Ints codes, Noise& noise, auto lanes) const {
+    return to_float((shift_left(codes, 32 - kBits) >> (8 - kBits)) | noise.next(24, lanes)) * unit_scale;
   }
 };
 
@@ -39,9 +39,9 @@ struct FineLogGrid {
 
   FineLogGrid() = default;
   INLINE explicit FineLogGrid(int32_t gap) : spacing(gap), floor(kOne - gap * kSteps), inverse_spacing(1 / float(gap)) {}
-  INLINE Ints encode(Ints ratios, Noise& noise) const {
+  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
     const Floats position = to_float(ratios - floor) * inverse_spacing;
-    return truncate(position + from_bits(noise.next(23) | kOne));  // at worst 256, which the store saturates
+    return truncate(position + from_bits(noise.next(23, lanes) | kOne));  // at worst 256, which the store saturates
   }
   INLINE Ints decode(Ints codes) const { return codes * spacing + (floor - spacing); }
 };
@@ -59,9 +59,9 @@ struct CoarseLogGrid {
   CoarseLogGrid() = default;
   INLINE explicit CoarseLogGrid(int32_t gap)
       : spacing(gap * kUnit), floor(kOne - gap * kPerGap), inverse_spacing(1 / float(spacing)) {}
-  INLINE Ints encode(Ints ratios, Noise& noise) const {
+  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
     const Ints index = truncate(to_float(ratios - floor) * inverse_spacing), below = floor + index * spacing;
-    const Floats threshold = (from_bits(below + spacing) - from_bits(below)) * (from_bits(noise.next(23) | kOne) - 1.0f);
+    const Floats threshold = (from_bits(below + spacing) - from_bits(below)) * (from_bits(noise.next(23, lanes) | kOne) - 1.0f);
     return from_bits(ratios) - from_bits(below) > threshold ? index + 2 : index + 1;
   }
   INLINE Ints decode(Ints codes) const { return codes * spacing + (floor - spacing); }
@@ -76,10 +76,10 @@ struct SharedByte {
 
   INLINE SharedByte(const Job& job, int64_t start) : codes((uint8_t*)job.state[0] + start) {}
   INLINE Ints read_first(int64_t i, auto lanes) const { return load(codes + i, lanes) >> 4; }
-  INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(codes + i), load(codes + i, lanes) & 0xF; }
-  INLINE void write_second(int start, int stop, auto produce) const { store_each(codes, start, stop, produce); }
-  INLINE void write_first(int start, int stop, auto produce) const {
-    store_each(codes, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA { return produce(i, lanes) << 4 | load(codes + i, lanes); });
+  INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(codes + i, lanes), load(codes + i, lanes) & 0xF; }
+  INLINE void write_second(bool by_fours, int start, int stop, auto produce) const { store_each(by_fours, codes, start, stop, produce); }
+  INLINE void write_first(bool by_fours, int start, int stop, auto produce) const {
+    store_each(by_fours, codes, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA { return produce(i, lanes) << 4 | load(codes + i, lanes); });
   }
 };
 

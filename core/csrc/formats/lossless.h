@@ -25,17 +25,17 @@ class LosslessState {
           low(kKeepsLowHalf ? (uint16_t*)job.state[kMoment * kParts + 2] + strip.start : nullptr) {}
 
     INLINE Floats join(Ints high, int64_t i, auto lanes) const {
-      prefetch(middle + i);
+      prefetch(middle + i, lanes);
       const Ints second = load(middle + i, lanes);
       Ints bits = kMoment == kExpAvg ? select_bits(kInfinity, high << 23, (Ints)((Words)second * 0x01010000))
                                      : shift_left(high, 24) | second << 16;
-      if constexpr (kKeepsLowHalf) prefetch(low + i), bits |= load(low + i, lanes);
+      if constexpr (kKeepsLowHalf) prefetch(low + i, lanes), bits |= load(low + i, lanes);
       return from_bits(bits);
     }
 
     // Stores the lower bytes and returns the top one, in the low bits.
     INLINE Ints split(Floats values, Noise& noise, int64_t i, auto lanes) const {
-      const Ints bits = kKeepsLowHalf ? to_bits(values) : round_to_bf16(values, noise.next(16));
+      const Ints bits = kKeepsLowHalf ? to_bits(values) : round_to_bf16(values, noise.next(16, lanes));
       if constexpr (kKeepsLowHalf) store(low + i, low_bits<uint16_t>(bits), lanes);
       const Ints second = kMoment == kExpAvg ? select_bits(0x80, bits >> 24, bits >> 16) : bits >> 16;
       store(middle + i, low_bits<uint8_t>(second), lanes);
@@ -105,7 +105,7 @@ class LosslessState {
     uint8_t* own = symbols[kMoment];
     const int size = strip.size;
     Noise noise(key, strip.first);
-    store_each(own, 0, size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+    store_each(strip.by_fours, own, 0, size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       const Ints high = rest.split(load(values + i), noise, i, lanes);
       return kMoment == kExpAvgSq ? high : (high - load(symbols[kExpAvgSq] + i)) & 0xFF;
     });

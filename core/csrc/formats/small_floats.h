@@ -13,10 +13,10 @@ struct SignedFloat {
   float scale;
 
   INLINE explicit SignedFloat(float scale) : scale(scale) {}
-  static INLINE Ints encode(Floats values, float inverse_scale, Noise& noise) {
-    return Type::encode(values * inverse_scale, noise.next(Type::kDropped));
+  static INLINE Ints encode(Floats values, float inverse_scale, Noise& noise, auto lanes) {
+    return Type::encode(values * inverse_scale, noise.next(Type::kDropped, lanes));
   }
-  INLINE Floats decode(Ints codes, Noise&) const { return Type::decode(codes) * scale; }
+  INLINE Floats decode(Ints codes, Noise&, auto) const { return Type::decode(codes) * scale; }
 };
 
 template <int kMantissaBits>
@@ -27,7 +27,7 @@ struct RatioFloat {
   static INLINE int32_t gap(int32_t) { return 0; }
   RatioFloat() = default;
   INLINE explicit RatioFloat(int32_t) {}
-  INLINE Ints encode(Ints ratios, Noise& noise) const { return (ratios - kBase + noise.next(kDropped)) >> kDropped; }
+  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const { return (ratios - kBase + noise.next(kDropped, lanes)) >> kDropped; }
   INLINE Ints decode(Ints codes) const { return (codes << kDropped) + kBase; }
 };
 

@@ -30,7 +30,7 @@ class TorchBackend:
             rows_by_device[tensor.device].append(row)
         sums = torch.empty(len(tensors), 2, dtype=torch.float64, device="cpu")
         for rows in rows_by_device.values():  # one wait for each device
-            sums[rows] = torch.stack([_sum_squares(tensors[row], finite_only) for row in rows]).cpu().double()
+            sums[rows] = _sum_squares([tensors[row] for row in rows], finite_only).cpu().double()
         return sums
 
 
@@ -46,17 +46,15 @@ def _update_tile(work: Work) -> None:
         plan.weights.store(weights, work.weights, after.tensors, noise)
 
 
-def _sum_squares(tensor: Tensor, finite_only: bool) -> Tensor:
+def _sum_squares(tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
     # Not every accelerator has fp64.
-    dtype = torch.float64 if tensor.is_cpu or tensor.dtype == torch.float64 else torch.float32
-    total = torch.zeros(2, dtype=dtype, device=tensor.device)
-    if not finite_only:
-        total[1] = tensor.numel()
-    for part in tensor.view(-1).split(4 * TILE):
-        values = part.to(dtype)
-        if finite_only:
-            finite = values.isfinite()
-            values = torch.where(finite, values, 0)
-            total[1] += finite.sum()
-        total[0] += values.square().sum()
-    return total
+    wide = any(tensor.is_cpu or tensor.dtype == torch.float64 for tensor in tensors)
+    totals = torch.zeros(len(tensors), 2, dtype=torch.float64 if wide else torch.float32, device=tensors[0].device)
+    # One buffer for all: a temporary for each tile would fragment the host's heap by many times its size.
+    scratch = totals.new_empty(4 * TILE)
+    for tensor, total in zip(tensors, totals, strict=True):
+        for part in tensor.view(-1).split(len(scratch)):
+            values = scratch[: len(part)].copy_(part)
+            total[1].add_(values.isfinite().sum() if finite_only else len(part))
+            total[0].add_((values.nan_to_num_(0, 0, 0) if finite_only else values).square_().sum())
+    return totals

@@ -19,7 +19,8 @@ _IMPLEMENTATION_KEYS = ("foreach", "fused", "capturable", "differentiable")
 def load(checkpoint: Any, groups: Sequence[dict[str, Any]], state: State, slots: Slots, always_decoupled: bool) -> None:
     """Checks all of `checkpoint` before it changes anything."""
     saved_groups, saved_state = _read_outline(checkpoint, groups)
-    merged = [_merge(live, saved, always_decoupled) for live, saved in zip(groups, saved_groups, strict=True)]
+    automatic = {i for i, group in enumerate(groups) if group["weights"] in ("auto", slots.adopted_weights.get(i))}
+    merged = [_merge(groups[i], saved, i in automatic, always_decoupled) for i, saved in enumerate(saved_groups)]
     keys = [key for group in saved_groups for key in group["params"]]
     if strays := set(saved_state) - set(keys):
         raise ValueError(f"The checkpoint is damaged: it has state for {sorted(map(str, strays))[:3]}, in no group.")
@@ -32,6 +33,7 @@ def load(checkpoint: Any, groups: Sequence[dict[str, Any]], state: State, slots:
         del state[param]
     for live, new in zip(groups, merged, strict=True):
         live.update(new)
+    slots.adopted_weights = {number: groups[number]["weights"] for number in automatic}
 
 
 def _read_outline(
@@ -57,12 +59,14 @@ def _read_outline(
     return saved_groups, saved_state
 
 
-def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], always_decoupled: bool) -> dict[str, Any]:
+def _merge(
+    live: Mapping[str, Any], saved: Mapping[str, Any], automatic: bool, always_decoupled: bool
+) -> dict[str, Any]:
     """Hyperparameters and seed come from the checkpoint. How state is stored stays as the user has just asked."""
     if missing := [key for key in ("lr", "betas", "eps", "weight_decay") if key not in saved]:
         raise ValueError(f"The checkpoint is not an Adam optimizer's: a parameter group lacks {missing}.")
     kept = {*_LIVE_KEYS, *_IMPLEMENTATION_KEYS}
-    if live["weights"] != "auto":
+    if not automatic:
         kept.add("weights")
     if always_decoupled:
         kept.add("decoupled_weight_decay")

@@ -61,7 +61,7 @@ class Pool:
 
     def __init__(self) -> None:
         self._waiting: dict[int, list[Tensor]] = defaultdict(list)
-        self._handed_out: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._handed_out: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
     def fill(self, pieces: Sequence[Tensor]) -> None:
         self._waiting.clear()
@@ -70,7 +70,7 @@ class Pool:
 
     def take(self, spec: TensorSpec, shape: tuple[int, ...], size: int) -> Tensor:
         tensor = self._waiting[size].pop().view(spec.dtype).view(shape)
-        self._handed_out[tensor.data_ptr()] = tensor
+        self._handed_out[tensor.data_ptr()] = tensor.untyped_storage()  # which outlives any one alias
         return tensor
 
     def owns(self, tensor: Tensor) -> bool:
