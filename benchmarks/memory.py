@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import ctypes
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -98,12 +97,10 @@ def on_disk(folder: Path) -> list[dict[str, Any]]:
             kept[0].step()
 
     growth = peak_growth(build_and_step)
-    start = time.perf_counter()
-    kept[0].step()
     return [
         {
             "state": "fp32, on disk",
-            "on": f"500M parameters, {time.perf_counter() - start:.1f} s a step",
+            "on": "500M parameters",
             "bytes each": f"{_bytes_each(kept[0]):.3f}",
             "scratch MB, native": round(growth / 1e6),
         }

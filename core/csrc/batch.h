@@ -26,7 +26,8 @@ inline bool weights_overlap(std::span<const Job> jobs) {
 }
 
 inline void prefetch_start(const Job& job) {
-  for (const void* tensor : {job.grad, (const void*)job.weights, (const void*)job.state[0], (const void*)job.state[1]}) {
+  for (const void* tensor :
+       {job.grad, (const void*)job.weights, (const void*)job.state[0], (const void*)job.state[1]}) {
     for (int byte = 0; byte < 1024; byte += 64) __builtin_prefetch((const void*)(uintptr_t(tensor) + byte), 0, 2);
   }
 }
@@ -71,7 +72,8 @@ inline void run_jobs(std::span<const Job> jobs, std::span<NewPages> pages, int t
 }
 
 // Partial sums are added in a fixed order, so the number of threads changes no bit.
-inline std::vector<Sum> sum_squares(const Kernel& kernel, const std::vector<Tensor>& tensors, bool finite_only, int threads) {
+inline std::vector<Sum> sum_squares(const Kernel& kernel, const std::vector<Tensor>& tensors, bool finite_only,
+                                    int threads) {
   struct Task {
     size_t tensor;
     int64_t start;
@@ -89,7 +91,8 @@ inline std::vector<Sum> sum_squares(const Kernel& kernel, const std::vector<Tens
     task.sum = kernel.sum_squares[int(tensor.dtype)](tensor.data, task.start, count, finite_only);
   });
   std::vector<Sum> sums(tensors.size());
-  for (const Task& task : tasks) sums[task.tensor].squares += task.sum.squares, sums[task.tensor].count += task.sum.count;
+  for (const Task& task : tasks)
+    sums[task.tensor].squares += task.sum.squares, sums[task.tensor].count += task.sum.count;
   return sums;
 }
 

@@ -46,7 +46,9 @@ struct SmallFloat {
 
  private:
   // Magnitudes order as their patterns do.
-  static INLINE Ints fold(Floats x) { return greatest(to_bits(abs(x)), to_bits((abs(x) + from_bits(kLeastNormal)) * 0.5f)); }
+  static INLINE Ints fold(Floats x) {
+    return greatest(to_bits(abs(x)), to_bits((abs(x) + from_bits(kLeastNormal)) * 0.5f));
+  }
   static INLINE Floats unfold(Ints bits, Ints sign) {
     const Floats folded = from_bits(bits);
     return with_sign_of(from_bits(least(bits, to_bits(folded + folded - from_bits(kLeastNormal)))), sign);

@@ -1,5 +1,5 @@
-// Vectors as wide as the instruction set's registers. The compiler's vector extensions do the arithmetic; this file adds
-// the few operations that they lack or compile badly, and is the only one that names an instruction set.
+// Vectors as wide as the instruction set's registers. The compiler's vector extensions do the arithmetic; this file
+// adds the few operations that they lack or compile badly, and is the only one that names an instruction set.
 #pragma once
 
 #include <cstdint>
@@ -50,9 +50,13 @@ INLINE Ints shift_right(Ints x, int bits) { return (Ints)((Words)x >> bits); }
 INLINE Ints wrapping_add(Ints a, Ints b) { return (Ints)((Words)a + (Words)b); }
 
 template <class T>
-INLINE T least(T a, T b) { return a < b ? a : b; }
+INLINE T least(T a, T b) {
+  return a < b ? a : b;
+}
 template <class T>
-INLINE T greatest(T a, T b) { return a > b ? a : b; }
+INLINE T greatest(T a, T b) {
+  return a > b ? a : b;
+}
 
 INLINE Words lane_numbers() {
   Words numbers{};
@@ -71,7 +75,8 @@ INLINE Ints load(const uint16_t* p) { return (Ints)_mm512_cvtepu16_epi32(_mm256_
 INLINE void store(uint8_t* p, Ints x) { _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE void store(uint16_t* p, Ints x) { _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE void store_four(uint8_t* p, Ints a, Ints b, Ints c, Ints d) {
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b), _mm512_packs_epi32((__m512i)c, (__m512i)d));
+  const __m512i bytes =
+      _mm512_packus_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b), _mm512_packs_epi32((__m512i)c, (__m512i)d));
   const Ints order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   _mm512_storeu_si512(p, _mm512_permutexvar_epi32((__m512i)order, bytes));
 }
@@ -99,7 +104,8 @@ INLINE Ints load(const uint16_t* p) { return (Ints)_mm256_cvtepu16_epi32(_mm_loa
 INLINE void store(uint8_t* p, Ints x) { _mm_storel_epi64((__m128i*)p, _mm_packus_epi16(narrow(x), narrow(x))); }
 INLINE void store(uint16_t* p, Ints x) { _mm_storeu_si128((__m128i*)p, narrow(x)); }
 INLINE void store_four(uint8_t* p, Ints a, Ints b, Ints c, Ints d) {
-  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b), _mm256_packs_epi32((__m256i)c, (__m256i)d));
+  const __m256i bytes =
+      _mm256_packus_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b), _mm256_packs_epi32((__m256i)c, (__m256i)d));
   _mm256_storeu_si256((__m256i*)p, _mm256_permutevar8x32_epi32(bytes, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7}));
 }
 
@@ -135,7 +141,8 @@ INLINE void store(uint8_t* p, Ints x) { store_narrow(p, x); }
 INLINE void store(uint16_t* p, Ints x) { store_narrow(p, x); }
 INLINE void store_four(uint8_t* p, Ints a, Ints b, Ints c, Ints d) {
 #if defined(__SSE2__)
-  _mm_storeu_si128((__m128i*)p, _mm_packus_epi16(_mm_packs_epi32((__m128i)a, (__m128i)b), _mm_packs_epi32((__m128i)c, (__m128i)d)));
+  _mm_storeu_si128((__m128i*)p,
+                   _mm_packus_epi16(_mm_packs_epi32((__m128i)a, (__m128i)b), _mm_packs_epi32((__m128i)c, (__m128i)d)));
 #else
   const Ints four[] = {a, b, c, d};
   for (int i = 0; i < 4; ++i) store(p + i * kLanes, least(four[i], splat(255)));
@@ -148,7 +155,9 @@ INLINE void store_four(uint8_t* p, Ints a, Ints b, Ints c, Ints d) {
 
 // Prepares the low bits of `x` for a narrow store, which only with AVX-512 drops the others by itself.
 template <class T>
-INLINE Ints low_bits(Ints x) { return kLanes == 16 ? x : x & ((1 << 8 * sizeof(T)) - 1); }
+INLINE Ints low_bits(Ints x) {
+  return kLanes == 16 ? x : x & ((1 << 8 * sizeof(T)) - 1);
+}
 
 INLINE Ints load(const int32_t* p) {
   Ints x;
@@ -182,9 +191,13 @@ INLINE void for_each_vector(bool by_fours, int64_t start, int64_t stop, auto bod
 }
 
 template <class T>
-INLINE auto load(const T* p, All) { return load(p); }
+INLINE auto load(const T* p, All) {
+  return load(p);
+}
 template <class T, class Vector>
-INLINE void store(T* p, Vector x, All) { store(p, x); }
+INLINE void store(T* p, Vector x, All) {
+  store(p, x);
+}
 
 // The missing lanes read as zeros.
 template <class T>
@@ -209,7 +222,8 @@ INLINE void store_each(bool by_fours, T* p, int64_t start, int64_t stop, Produce
     if constexpr (sizeof(T) == 1) {
       store_four(p + start, a, b, c, d);
     } else {
-      store(p + start, a), store(p + start + kLanes, b), store(p + start + 2 * kLanes, c), store(p + start + 3 * kLanes, d);
+      store(p + start, a), store(p + start + kLanes, b), store(p + start + 2 * kLanes, c),
+          store(p + start + 3 * kLanes, d);
     }
   }
   for_each_vector(start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {

@@ -51,7 +51,8 @@ class TensorReader {
 
   DLPackTensor operator()(PyObject* object) const {
     if (!describe) return *static_cast<const DLPackTensor*>(checked(PyCapsule_GetPointer(object, "dltensor")));
-    require(PyType_Check(tensor_class) && PyObject_TypeCheck(object, (PyTypeObject*)tensor_class), "an argument", "not a tensor");
+    require(PyType_Check(tensor_class) && PyObject_TypeCheck(object, (PyTypeObject*)tensor_class), "an argument",
+            "not a tensor");
     DLPackTensor tensor;
     checked(describe(object, &tensor) == 0);
     return tensor;
@@ -64,8 +65,9 @@ Request read_request(PyObject* tuple, const TensorReader& open) {
   PyObject *weights, *grad, *state;
   checked(PyArg_ParseTuple(tuple, "OOO!iipiLLLLL(fffffffffp)", &weights, &grad, &PyTuple_Type, &state, &request.format,
                            &request.mode, &request.amsgrad, &request.block_size, &request.columns, &request.seed,
-                           &request.stream, &request.step, &request.first, &c.grad_scale, &c.l2, &c.beta1, &c.first_gain,
-                           &c.beta2, &c.second_gain, &c.eps, &c.decay, &c.step_size, &request.moves_weights));
+                           &request.stream, &request.step, &request.first, &c.grad_scale, &c.l2, &c.beta1,
+                           &c.first_gain, &c.beta2, &c.second_gain, &c.eps, &c.decay, &c.step_size,
+                           &request.moves_weights));
   request.weights = read_floats(open(weights), "a parameter");
   request.grad = read_floats(open(grad), "a gradient");
   require(PyTuple_Size(state) <= kMostStateTensors + 1, "the state", "wrong number of tensors");
@@ -100,7 +102,8 @@ PyObject* list_of(Items&& items, Make make) {
 
 PyObject* into_capsule(std::unique_ptr<NewPage, Free>& page) {
   PyObject* capsule = PyCapsule_New(page.get(), "dltensor", [](PyObject* self) {
-    if (PyCapsule_IsValid(self, "dltensor")) std::free(PyCapsule_GetPointer(self, "dltensor"));  // torch renames what it adopts
+    if (PyCapsule_IsValid(self, "dltensor"))
+      std::free(PyCapsule_GetPointer(self, "dltensor"));  // torch renames what it adopts
   });
   if (capsule) page.release();
   return capsule;
@@ -171,7 +174,8 @@ PyObject* translating_errors(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_VARARGS, "Those that can run here, best first."},
-    {"update", translating_errors<update>, METH_VARARGS, "update(isa, threads, tensor_class, requests): one step, in place. Returns the new pages."},
+    {"update", translating_errors<update>, METH_VARARGS,
+     "update(isa, threads, tensor_class, requests): one step, in place. Returns the new pages."},
     {"sum_squares", translating_errors<sums_of_squares>, METH_VARARGS,
      "sum_squares(isa, threads, tensor_class, tensors, finite_only): a (sum, count) for each tensor."},
     {},

@@ -10,7 +10,7 @@ namespace leanadam {
 
 struct Request {
   Tensor weights, grad;
-  Tensor state[kMostStateTensors + 1];  // the format's tensors, then the weight mode's
+  Tensor state[kMostStateTensors + 1];               // the format's tensors, then the weight mode's
   std::vector<Tensor> pages[kMostStateTensors + 1];  // in place of those that are lists
   int state_count, format, mode, amsgrad, block_size, moves_weights;
   long long columns, seed, stream, step, first;
@@ -50,7 +50,8 @@ inline Job make_job(const Kernel& kernel, const Request& request) {
   require(!job.format->has_blocks ||
               (job.block_size > 0 && job.block_size <= kLargestBlock && job.block_size % kSmallestBlock == 0),
           "the block size", "out of range");
-  job.columns = request.columns % job.block_size ? request.columns : job.size;  // with no short blocks, rows don't matter
+  job.columns =
+      request.columns % job.block_size ? request.columns : job.size;  // with no short blocks, rows don't matter
   job.blocks_per_row = ceil_div(job.columns, job.block_size);
   job.strip_size = std::max(job.format->strip_size / job.block_size, 1) * job.block_size;
   job.strips_per_row = ceil_div(job.columns, job.strip_size);
@@ -59,7 +60,8 @@ inline Job make_job(const Kernel& kernel, const Request& request) {
   const int count = request.amsgrad ? job.format->count_with_amsgrad : job.format->count;
   const bool has_extra = job.mode->extra.width > 0;
   require(request.state_count == count + has_extra, "the state", "wrong number of tensors");
-  for (int i = 0; i < count; ++i) job.state[i] = checked_state(request.state[i], job.format->tensors[i], job.size, blocks);
+  for (int i = 0; i < count; ++i)
+    job.state[i] = checked_state(request.state[i], job.format->tensors[i], job.size, blocks);
   if (has_extra) job.extra = checked_state(request.state[count], job.mode->extra, job.size, blocks);
 
   job.weights = request.weights.data;
@@ -94,7 +96,8 @@ inline void add_jobs(std::vector<Job>& jobs, const Kernel& kernel, const Request
       const TensorSpec& spec = job.format->tensors[i];
       job.state[i] = advanced(job.state[i], start * spec.width * bytes_of(spec.dtype));
       if (spec.per != Per::Page) continue;
-      require(int64_t(request.pages[i].size()) == ceil_div(whole.size, request.block_size), "the pages", "wrong number");
+      require(int64_t(request.pages[i].size()) == ceil_div(whole.size, request.block_size), "the pages",
+              "wrong number");
       const Tensor& page = request.pages[i][index];
       require(page.dtype == Dtype::U8 && job.format->page_is_whole((const uint8_t*)page.data, page.size, job.size),
               "a page", "it is damaged");

@@ -22,8 +22,12 @@ struct Averages {
   float beta1, first_gain, beta2, second_gain;
 
   INLINE Averages(const void* grads, const Strip& strip, const Coefficients& c)
-      : grads((const typename Grad::Element*)grads), roots(strip.roots),
-        beta1(c.beta1), first_gain(c.first_gain), beta2(c.beta2), second_gain(c.second_gain) {}
+      : grads((const typename Grad::Element*)grads),
+        roots(strip.roots),
+        beta1(c.beta1),
+        first_gain(c.first_gain),
+        beta2(c.beta2),
+        second_gain(c.second_gain) {}
 
   INLINE Moments operator()(int64_t i, Moments old, auto lanes) const {
     prefetch(grads + i, lanes);

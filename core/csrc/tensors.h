@@ -46,7 +46,9 @@ inline void require(bool holds, const char* subject, const char* fault) {
   if (!holds) throw std::invalid_argument(std::string("leanadam's kernel refuses ") + subject + ": " + fault);
 }
 
-inline int bytes_of(Dtype dtype) { return dtype == Dtype::U8 ? 1 : dtype == Dtype::BF16 || dtype == Dtype::F16 ? 2 : 4; }
+inline int bytes_of(Dtype dtype) {
+  return dtype == Dtype::U8 ? 1 : dtype == Dtype::BF16 || dtype == Dtype::F16 ? 2 : 4;
+}
 
 inline Dtype dtype_of(const DLPackTensor& tensor) {
   const auto is = [&](DLPackType code, int bits) {

@@ -57,8 +57,12 @@ struct SeparateCodes {
       : first((Code*)job.state[0] + start), second((Code*)job.state[1] + start) {}
   INLINE Ints read_first(int64_t i, auto lanes) const { return prefetch(first + i, lanes), load(first + i, lanes); }
   INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(second + i, lanes), load(second + i, lanes); }
-  INLINE void write_second(bool by_fours, int start, int stop, auto produce) const { store_each(by_fours, second, start, stop, produce); }
-  INLINE void write_first(bool by_fours, int start, int stop, auto produce) const { store_each(by_fours, first, start, stop, produce); }
+  INLINE void write_second(bool by_fours, int start, int stop, auto produce) const {
+    store_each(by_fours, second, start, stop, produce);
+  }
+  INLINE void write_first(bool by_fours, int start, int stop, auto produce) const {
+    store_each(by_fours, first, start, stop, produce);
+  }
 };
 
 // In scratch, lanes past a strip's end hold the zeros that decoding left there, so it is read in whole vectors.
@@ -87,7 +91,9 @@ class BlockState {
   }
 
   explicit BlockState(const Job& job)
-      : job(job), earlier_key(noise_key(job, job.step, kForExpAvg)), first_key(noise_key(job, job.step + 1, kForExpAvg)),
+      : job(job),
+        earlier_key(noise_key(job, job.step, kForExpAvg)),
+        first_key(noise_key(job, job.step + 1, kForExpAvg)),
         second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {}
 
   void advance(const Strip& strip, const auto averages) {
@@ -152,7 +158,8 @@ class BlockState {
       const auto encode_second = [&](bool usual) INLINE_LAMBDA {
         codes.write_second(strip.by_fours, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
           const Floats squares = load(exp_avg_sq + i);
-          const Ints unclamped = to_bits(squares * inverse_peak), ratios = usual ? unclamped : clamp(unclamped, second.floor);
+          const Ints unclamped = to_bits(squares * inverse_peak),
+                     ratios = usual ? unclamped : clamp(unclamped, second.floor);
           Ints code = second.encode(ratios, second_noise, lanes);
           Floats first = load(exp_avg + i) / rough_root(ratios);  // after a step, finite wherever `squares` is
           if (!usual) code = where_positive(squares, code), first = where_positive(squares, first);
@@ -190,7 +197,9 @@ class BlockState {
     }
   }
 
-  INLINE Scales* scales_of(const Strip& strip, int tensor) const { return (Scales*)job.state[tensor] + strip.first_block; }
+  INLINE Scales* scales_of(const Strip& strip, int tensor) const {
+    return (Scales*)job.state[tensor] + strip.first_block;
+  }
 
   static INLINE Ints clamp(Ints ratios, int32_t floor) { return greatest(least(ratios, splat(kOne)), splat(floor)); }
 
@@ -206,7 +215,8 @@ class BlockState {
       const float inverse_peak = 1 / range.peak();
       store_each(false, codes, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         const Floats squares = load(largest + i);
-        return where_positive(squares, coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise, lanes));
+        return where_positive(squares,
+                              coding.encode(clamp(to_bits(squares * inverse_peak), coding.floor), noise, lanes));
       });
     });
   }

@@ -49,7 +49,9 @@ class Bf16State {
   static constexpr int kStripSize = 256;
 
   explicit Bf16State(const Job& job)
-      : job(job), first_key(noise_key(job, job.step + 1, kForExpAvg)), second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {}
+      : job(job),
+        first_key(noise_key(job, job.step + 1, kForExpAvg)),
+        second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {}
 
   INLINE void advance(const Strip& strip, const auto averages) {
     const uint16_t *first = stored(0, strip), *second = stored(1, strip);

@@ -15,7 +15,8 @@ struct DitheredGrid {
 
   INLINE explicit DitheredGrid(float scale) : unit_scale(scale * (1.0f / kUnit)) {}
   static INLINE Ints encode(Floats values, float inverse_scale, Noise& noise, auto lanes) {
-    const Ints codes = shift_right(wrapping_add(truncate(values * (inverse_scale * kUnit)), kUnit / 2 - 1 - noise.next(24, lanes)), 24);
+    const Ints codes = shift_right(
+        wrapping_add(truncate(values * (inverse_scale * kUnit)), kUnit / 2 - 1 - noise.next(24, lanes)), 24);
     return kBits == 8 ? codes : codes & ((1 << kBits) - 1);
   }
   INLINE Floats decode(Ints codes, Noise& noise, auto lanes) const {
@@ -38,7 +39,8 @@ struct FineLogGrid {
   }
 
   FineLogGrid() = default;
-  INLINE explicit FineLogGrid(int32_t gap) : spacing(gap), floor(kOne - gap * kSteps), inverse_spacing(1 / float(gap)) {}
+  INLINE explicit FineLogGrid(int32_t gap)
+      : spacing(gap), floor(kOne - gap * kSteps), inverse_spacing(1 / float(gap)) {}
   INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
     const Floats position = to_float(ratios - floor) * inverse_spacing;
     return truncate(position + from_bits(noise.next(23, lanes) | kOne));  // at worst 256, which the store saturates
@@ -61,7 +63,8 @@ struct CoarseLogGrid {
       : spacing(gap * kUnit), floor(kOne - gap * kPerGap), inverse_spacing(1 / float(spacing)) {}
   INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
     const Ints index = truncate(to_float(ratios - floor) * inverse_spacing), below = floor + index * spacing;
-    const Floats threshold = (from_bits(below + spacing) - from_bits(below)) * (from_bits(noise.next(23, lanes) | kOne) - 1.0f);
+    const Floats threshold =
+        (from_bits(below + spacing) - from_bits(below)) * (from_bits(noise.next(23, lanes) | kOne) - 1.0f);
     return from_bits(ratios) - from_bits(below) > threshold ? index + 2 : index + 1;
   }
   INLINE Ints decode(Ints codes) const { return codes * spacing + (floor - spacing); }
@@ -76,10 +79,15 @@ struct SharedByte {
 
   INLINE SharedByte(const Job& job, int64_t start) : codes((uint8_t*)job.state[0] + start) {}
   INLINE Ints read_first(int64_t i, auto lanes) const { return load(codes + i, lanes) >> 4; }
-  INLINE Ints read_second(int64_t i, auto lanes) const { return prefetch(codes + i, lanes), load(codes + i, lanes) & 0xF; }
-  INLINE void write_second(bool by_fours, int start, int stop, auto produce) const { store_each(by_fours, codes, start, stop, produce); }
+  INLINE Ints read_second(int64_t i, auto lanes) const {
+    return prefetch(codes + i, lanes), load(codes + i, lanes) & 0xF;
+  }
+  INLINE void write_second(bool by_fours, int start, int stop, auto produce) const {
+    store_each(by_fours, codes, start, stop, produce);
+  }
   INLINE void write_first(bool by_fours, int start, int stop, auto produce) const {
-    store_each(by_fours, codes, start, stop, [&](int64_t i, auto lanes) INLINE_LAMBDA { return produce(i, lanes) << 4 | load(codes + i, lanes); });
+    store_each(by_fours, codes, start, stop,
+               [&](int64_t i, auto lanes) INLINE_LAMBDA { return produce(i, lanes) << 4 | load(codes + i, lanes); });
   }
 };
 

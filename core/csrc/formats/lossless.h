@@ -52,13 +52,16 @@ class LosslessState {
  public:
   static constexpr Format format(int id) {
     Format format{id, false, kStripSize, 2 * kParts, 3 * kParts, {}, update_strips<LosslessState>, page_is_whole};
-    constexpr TensorSpec parts[] = {{Dtype::U8, Per::Page, 1}, {Dtype::U8, Per::Element, 1}, {Dtype::U8, Per::Element, 2}};
+    constexpr TensorSpec parts[] = {
+        {Dtype::U8, Per::Page, 1}, {Dtype::U8, Per::Element, 1}, {Dtype::U8, Per::Element, 2}};
     for (int i = 0; i < 3 * kParts; ++i) format.tensors[i] = parts[i % kParts];
     return format;
   }
 
   explicit LosslessState(const Job& job)
-      : job(job), first_key(noise_key(job, job.step + 1, kForExpAvg)), second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {
+      : job(job),
+        first_key(noise_key(job, job.step + 1, kForExpAvg)),
+        second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {
     for (int moment = 0; moment < 2 + job.amsgrad; ++moment) {
       const Page& page = job.pages[moment];
       readers[moment] = PageReader((const uint8_t*)job.state[moment * kParts], page.length, job.size);
@@ -84,7 +87,8 @@ class LosslessState {
     unpack(kMaxExpAvgSq, strip);
     const Rest<kMaxExpAvgSq> rest(job, strip);
     for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      store(strip.max_exp_avg_sq + i, rest.join(load(symbols[kMaxExpAvgSq] + i) + load(symbols[kExpAvgSq] + i), i, lanes));
+      store(strip.max_exp_avg_sq + i,
+            rest.join(load(symbols[kMaxExpAvgSq] + i) + load(symbols[kExpAvgSq] + i), i, lanes));
     });
   }
 

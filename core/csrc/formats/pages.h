@@ -35,7 +35,8 @@ INLINE Octet transpose_bits(Octet x) {
 
 // Gives every byte the greatest of its group.
 INLINE Bytes group_tops(Bytes x) {
-  const auto rotated = [&](int bits) INLINE_LAMBDA { return (Bytes)(((Octets)x << bits) | ((Octets)x >> (64 - bits))); };
+  const auto rotated = [&](int bits)
+                           INLINE_LAMBDA { return (Bytes)(((Octets)x << bits) | ((Octets)x >> (64 - bits))); };
   x = greatest(x, rotated(8));
   x = greatest(x, rotated(16));
   x = greatest(x, rotated(32));
@@ -59,7 +60,8 @@ struct Sixteen {
 
   // Both move eight bytes at a time, and so pass the planes' end.
   static INLINE Sixteen read_planes(const uint8_t*& source, int width) {
-    static constexpr uint64_t kMasks[] = {0, ~0ull >> 56, ~0ull >> 48, ~0ull >> 40, ~0ull >> 32, ~0ull >> 24, ~0ull >> 16, ~0ull >> 8, ~0ull};
+    static constexpr uint64_t kMasks[] = {0,           ~0ull >> 56, ~0ull >> 48, ~0ull >> 40, ~0ull >> 32,
+                                          ~0ull >> 24, ~0ull >> 16, ~0ull >> 8,  ~0ull};
     const Sixteen planes{read_as<uint64_t>(source) & kMasks[width], read_as<uint64_t>(source + width) & kMasks[width]};
     source += 2 * width;
     return planes;
@@ -71,7 +73,9 @@ struct Sixteen {
 };
 
 // No byte of `values` is above `top`, so nothing borrows.
-INLINE Sixteen below(uint8_t top, Sixteen values) { return {top * kEveryByte - values.halves[0], top * kEveryByte - values.halves[1]}; }
+INLINE Sixteen below(uint8_t top, Sixteen values) {
+  return {top * kEveryByte - values.halves[0], top * kEveryByte - values.halves[1]};
+}
 
 struct Header {
   uint8_t top, offset_width;
@@ -89,7 +93,9 @@ struct Header {
     const Sixteen planes = fields.transposed();
     write_at(p, uint64_t(top) | uint64_t(offset_width) << 8 | planes.halves[0] << 16 | planes.halves[1] << 40);
   }
-  INLINE int body_bytes() const { return 2 * (offset_width + int((widths.halves[0] + widths.halves[1]) * kEveryByte >> 56)); }
+  INLINE int body_bytes() const {
+    return 2 * (offset_width + int((widths.halves[0] + widths.halves[1]) * kEveryByte >> 56));
+  }
 };
 
 INLINE int64_t header_bytes(int64_t size) { return (size + kChunk - 1) / kChunk * kHeaderBytes; }
@@ -176,7 +182,8 @@ class PageWriter {
     } else {
       header = {header.top, 0, {8 * kEveryByte, 8 * kEveryByte}};
       target = body;
-      for (int i = 0; i < kChunk; i += kGroup) below(header.top, read_as<Sixteen>(symbols + i)).transposed().write_planes(target, 8);
+      for (int i = 0; i < kChunk; i += kGroup)
+        below(header.top, read_as<Sixteen>(symbols + i)).transposed().write_planes(target, 8);
     }
     header.write(headers);
     headers += kHeaderBytes, body = target;

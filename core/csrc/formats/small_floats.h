@@ -27,7 +27,9 @@ struct RatioFloat {
   static INLINE int32_t gap(int32_t) { return 0; }
   RatioFloat() = default;
   INLINE explicit RatioFloat(int32_t) {}
-  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const { return (ratios - kBase + noise.next(kDropped, lanes)) >> kDropped; }
+  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
+    return (ratios - kBase + noise.next(kDropped, lanes)) >> kDropped;
+  }
   INLINE Ints decode(Ints codes) const { return (codes << kDropped) + kBase; }
 };
 
