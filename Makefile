@@ -11,7 +11,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard core/cs
 demo: $(VENV)/.has-hf
 	$(BIN)/python recipes/hf_finetune.py $(ARGS)
 
-test: lint
+test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 	LEANADAM_TEST_DEVICE=simulated $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/device
 
@@ -20,7 +20,7 @@ test-gpu: $(VENV)/.has-test
 	LEANADAM_TEST_DEVICE=real $(BIN)/pytest tests/device
 
 # Every combination of options, and a tensor past 2^31 elements, which takes 14 GB.
-test-full: lint
+test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
 	$(BIN)/pytest --full
 
 lint: $(VENV)/.has-test
@@ -37,6 +37,17 @@ bench: $(VENV)/.has-bench
 $(VENV)/.has-torch:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
+	touch $@
+
+# Without fairseq's own pins, which current pip can't meet. The `fairseq` extra has what it needs.
+$(VENV)/.has-fairseq-itself: | $(VENV)/.has-torch
+	$(PIP) --no-deps fairseq fairscale
+	touch $@
+
+# In a folder of its own, which one test puts in front of the current version.
+$(VENV)/.has-transformers-4: | $(VENV)/.has-torch
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(VENV)/transformers-4 \
+		transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1 requests urllib3 charset-normalizer certifi
 	touch $@
 
 $(VENV)/.has-%: $(BUILD_INPUTS) | $(VENV)/.has-torch

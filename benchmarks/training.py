@@ -20,11 +20,11 @@ CONTENDERS = {
 }
 
 
-def held_out_loss(build: Factory, ids: torch.Tensor, beta2: float, seed: int) -> float:
+def held_out_loss(build: Factory, ids: torch.Tensor, beta2: float, seed: int, lr: float = 3e-3) -> float:
     """Trains on the first nine tenths of the text, and evaluates on the rest."""
     train, held_out = ids.tensor_split([len(ids) * 9 // 10])
     model, generator = make_model(seed), torch.Generator().manual_seed(seed)
-    optimizer = build(model.parameters(), lr=3e-3, betas=(0.9, beta2), weight_decay=0.01)
+    optimizer = build(model.parameters(), lr=lr, betas=(0.9, beta2), weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / STEPS))
     for _ in range(STEPS):
         backward(model, train, generator)

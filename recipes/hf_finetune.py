@@ -6,11 +6,9 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -18,28 +16,10 @@ import transformers
 
 import leanadam
 import leanadam_hf
+from corpus import read_text
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 SEQUENCE, BATCH, HELD_OUT = 128, 2, 16
-
-
-def read_text(path: Path | None) -> str:
-    """The file, or else Python's own reference manual, without blank lines."""
-    if path is None:
-        # The topics repeat one another, which would put held-out lines into the training set.
-        lines = list(dict.fromkeys("\n".join(topics.values()).splitlines()))
-    else:
-        try:
-            data = path.read_bytes()
-            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            lines = data.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
-        except OSError as error:
-            raise SystemExit(f"Can't read {path}: {error.strerror}.") from error
-        except UnicodeDecodeError as error:
-            raise SystemExit(
-                f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}): save it as UTF-8."
-            ) from error
-    return "\n".join(line.rstrip() for line in lines if line.strip())
 
 
 def load_model(name: str | None) -> tuple[Any, Callable[[str], list[int]], float]:
@@ -79,10 +59,6 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
-    try:
-        leanadam.VARIANTS[args.optim].config.parse(args.optim_args or "")
-    except ValueError as error:
-        parser.error(f"--optim-args: {error}")
 
     transformers.set_seed(0)
     transformers.logging.set_verbosity_error()
@@ -107,6 +83,10 @@ def main(argv: list[str] | None = None) -> None:
             dataloader_pin_memory=torch.cuda.is_available(),
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=train, eval_dataset=held_out)
+        try:
+            trainer.create_optimizer()
+        except ValueError as error:
+            parser.error(f"--optim-args: {error}")
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
         after = trainer.evaluate()["eval_loss"]

@@ -12,6 +12,7 @@ from leanadam.config import (
     AdamWFp8Config,
     AdamWScaleConfig,
     AdamWSwapConfig,
+    Config,
     CPUAdamConfig,
 )
 from leanadam.memory import MemoryReport
@@ -58,5 +59,6 @@ __all__ = [
     "AdamWSwapConfig",
     "CPUAdam",
     "CPUAdamConfig",
+    "Config",
     "MemoryReport",
 ]

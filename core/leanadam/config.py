@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import typing
 from collections.abc import Callable, Mapping
@@ -17,8 +18,8 @@ from leanadam.parsing import parse_options
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
-    """What all variants take. Text is accepted wherever a number or a flag is due."""
+class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subclass by its class_path
+    """The base of every config, with what all variants take. Text is accepted wherever a number or a flag is due."""
 
     optimizer_class: ClassVar[type[optimizer.Adam]]
 
@@ -41,7 +42,7 @@ class Config:
     backend: BackendName = "auto"
 
     def __post_init__(self) -> None:
-        for name, value in self._parse(self.keywords()).items():
+        for name, value in self._parse(vars(self)).items():
             object.__setattr__(self, name, value)
         # The optimizer holds the one copy of the checks. Backend and threads concern the machine that trains.
         self.build([{"params": []}], backend="torch", cpu_threads=1 if self.cpu_threads is None else self.cpu_threads)

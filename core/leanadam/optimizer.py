@@ -6,7 +6,7 @@ import copy
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypedDict, overload
 
 import torch
@@ -14,27 +14,37 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanadam.checkpoint.export import called_by_dcp, decoded, export_entry, torch_group
+from leanadam.callers import called_by
+from leanadam.checkpoint.export import decoded, export_entry, torch_group
 from leanadam.checkpoint.load import load
-from leanadam.choices import number
-from leanadam.formats import moment_names
+from leanadam.choices import number, one_of
+from leanadam.formats import FORMATS, moment_names
 from leanadam.memory import MemoryReport, report_tensor
-from leanadam.options import BackendName, PlacementName, StateName, WeightsName, refuse_unsupported, tidy_group
-from leanadam.placement import Settings
+from leanadam.options import (
+    NOT_PER_GROUP,
+    BackendName,
+    PlacementName,
+    StateName,
+    WeightsName,
+    refuse_misplaced,
+    refuse_unsupported,
+    tidy_group,
+)
+from leanadam.placement import Settings, Traffic
 from leanadam.slots import Member, Slot, members
 from leanadam.stepper import Stepper
 from leanadam.stored import Stored
 
 
-class Options(TypedDict, total=False):
-    """The keywords that a subclass hands on to `Adam`, which documents them."""
+class SharedOptions(TypedDict, total=False):
+    """The keywords that every subclass hands on to `Adam`, which documents them."""
 
     maximize: bool
-    bias_correction: bool
     state: StateName
     weights: WeightsName
     block_size: int | None
     seed: int
+    state_overrides: Mapping[Tensor, StateName] | None
     placement: PlacementName
     buffer_bytes: int | None
     mem_fraction_static: float
@@ -44,10 +54,16 @@ class Options(TypedDict, total=False):
     max_grad_norm: float | None
     process_group: Any
     backend: BackendName
-    foreach: bool | None
     fused: bool | None
     capturable: bool
     differentiable: bool
+
+
+class Options(SharedOptions, total=False):
+    """With the two that some presets name themselves. LightningCLI refuses a keyword that it finds twice."""
+
+    bias_correction: bool
+    foreach: bool | None
 
 
 class Adam(torch.optim.Optimizer):
@@ -63,6 +79,7 @@ class Adam(torch.optim.Optimizer):
             `placement="cpu"`, and `"stochastic"` elsewhere.
         block_size: The elements that share scales, a multiple of 32 up to 2,048. `None` is the format's own.
         seed: Of the random bits for rounding, which never come from torch's generator.
+        state_overrides: Another `state` for single parameters, such as embeddings, with no need to regroup.
         placement: Where state rests: on the parameter's `"device"`; on the host, to `"swap"` in for each step or to be
             updated by the `"cpu"`; or on `"disk"`, under `offload_dir`.
         buffer_bytes: The budget for the buffers that offloaded steps pass through. `None` is 256 MiB.
@@ -70,7 +87,8 @@ class Adam(torch.optim.Optimizer):
         state_keys: The moments that a swap takes off the device, by their names in torch. `None` is all.
         cpu_threads: For the native kernel. `None` follows `torch.get_num_threads()`.
         max_grad_norm: Clips the global gradient norm inside the step. A non-finite norm skips the step.
-        process_group: The ranks to take that norm over, where a ZeRO wrapper gives each its own parameters.
+        process_group: The ranks to take that norm over, where each has its own parameters. `None` is those of the
+            ZeroRedundancyOptimizer or fairscale OSS that builds this optimizer, if one does.
         backend: What runs the step. This does what `foreach` and `fused` do in torch, and they are ignored.
     """
 
@@ -93,6 +111,7 @@ class Adam(torch.optim.Optimizer):
         weights: WeightsName = "auto",
         block_size: int | None = None,
         seed: int = 0,
+        state_overrides: Mapping[Tensor, StateName] | None = None,
         placement: PlacementName = "device",
         buffer_bytes: int | None = None,
         mem_fraction_static: float = 0.8,
@@ -134,11 +153,20 @@ class Adam(torch.optim.Optimizer):
         }
         self._stepper = Stepper(**self._settings)
         super().__init__(params, defaults)
+        self._stepper.slots.overrides = self._by_position(state_overrides or {})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
+        zero = self._stepper.zero
+        group = zero.without_keywords(param_group) if zero else param_group
+        names_state = isinstance(group, dict) and "state" in group
+        super().add_param_group(group)
         try:
-            tidy_group(param_group)
+            if not names_state:
+                group["state"] = self._state_for(
+                    zero.whole_group(len(self.param_groups) - 1) if zero else group["params"]
+                )
+            refuse_misplaced(group)
+            tidy_group(group)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -174,8 +202,12 @@ class Adam(torch.optim.Optimizer):
         self._stepper.prefetch(self.state)
 
     def evict(self) -> None:
-        """A hint to free the buffers of offloaded steps, with anything prefetched. Results never depend on it."""
+        """A hint to free a swap's device buffers, with anything prefetched. Results never depend on it."""
         self._stepper.placement.evict()
+
+    def traffic(self) -> Traffic:
+        """What offloading has copied between device and host so far, and how long steps have waited for it."""
+        return copy.copy(self._stepper.placement.traffic)
 
     def memory(self) -> MemoryReport:
         """What the state takes, and where. Before the first step: what it will take."""
@@ -207,7 +239,7 @@ class Adam(torch.optim.Optimizer):
         """Plain tensors and primitives, which load with `weights_only=True`. As in torch, tensors are not copied."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict = self._pack(self._exported(called_by_dcp()))
+        state_dict = self._pack(self._exported(called_by("torch.distributed.checkpoint")))
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             result = post_hook(self, state_dict)
             state_dict = state_dict if result is None else result
@@ -242,7 +274,12 @@ class Adam(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         state = defaultdict(dict, self._exported(for_dcp=False))
-        return {**super().__getstate__(), "state": state, "_settings": self._settings}
+        return {
+            **super().__getstate__(),
+            "state": state,
+            "_settings": self._settings,
+            "_overrides": self._stepper.slots.overrides,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         keys = {*state.get("defaults", self.__dict__.get("defaults", ()))}
@@ -251,6 +288,20 @@ class Adam(torch.optim.Optimizer):
             del self.defaults[key]
         if "_settings" in state:
             self._stepper = Stepper(**self._settings)
+            self._stepper.slots.overrides = self.__dict__.pop("_overrides")
+
+    def _state_for(self, params: Sequence[Tensor]) -> str:
+        """The `state` of a group that names none."""
+        return str(self.defaults["state"])
+
+    def _by_position(self, overrides: Mapping[Tensor, StateName]) -> dict[int, str]:
+        if not isinstance(overrides, Mapping):
+            raise ValueError("Invalid state_overrides: give a dict, such as {model.embedding.weight: 'fp32'}.")
+        positions = {id(member.param): member.position for member in members(self.param_groups)}
+        if not self._stepper.zero and not all(id(param) in positions for param in overrides):
+            raise ValueError("Invalid state_overrides: each key must be one of this optimizer's parameters.")
+        states = {id(param): one_of("state in state_overrides", state, FORMATS) for param, state in overrides.items()}
+        return {positions[key]: state for key, state in states.items() if key in positions}
 
     def _states(self) -> list[tuple[Member, Slot, Stored]]:
         return self._stepper.slots.existing(members(self.param_groups), self.state)
@@ -267,7 +318,11 @@ class Adam(torch.optim.Optimizer):
         numbers = {member.param: member.position for member in members(self.param_groups)}
         return {
             "state": {numbers[param]: entry for param, entry in entries.items()},
-            "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
+            "param_groups": [
+                {key: value for key, value in group.items() if key not in NOT_PER_GROUP}
+                | {"params": [numbers[p] for p in group["params"]]}
+                for group in self.param_groups
+            ],
         }
 
 

@@ -23,11 +23,8 @@ BackendName = Literal["auto", "native", "torch"]
 GROUP_KEYS = (*Hyperparameters._fields, "state", "weights", "block_size", "seed")
 """The same for every variant, and never added to: `torch.distributed.checkpoint` needs each key to be in the file."""
 
-_NOT_PER_GROUP = {
-    **dict.fromkeys(
-        ("max_grad_norm", "backend", *Settings._fields),
-        "pass it to the optimizer, by functools.partial if a wrapper builds that",
-    ),
+NOT_PER_GROUP = {
+    **dict.fromkeys(("max_grad_norm", "backend", "state_overrides", *Settings._fields), "pass it to the optimizer"),
     "use_fp16_stats": "give the group 'state'",
     "bf16_stochastic_round": "give the group 'weights'",
     "kahan_sum": "give the group 'weights'",
@@ -42,10 +39,13 @@ class GroupOptions(NamedTuple):
     seed: int
 
 
-def read_group(group: Mapping[str, Any]) -> GroupOptions:
-    for key, remedy in _NOT_PER_GROUP.items():
+def refuse_misplaced(group: Mapping[str, Any]) -> None:
+    for key, remedy in NOT_PER_GROUP.items():
         if key in group:
             raise ValueError(f"'{key}' is not an option of a parameter group: {remedy}.")
+
+
+def read_group(group: Mapping[str, Any]) -> GroupOptions:
     refuse_unsupported(group.get("capturable"), group.get("differentiable"))
 
     hyperparameters = Hyperparameters(
@@ -66,11 +66,7 @@ def read_group(group: Mapping[str, Any]) -> GroupOptions:
         block_size=_block_size(group["block_size"]),
         amsgrad=hyperparameters.amsgrad,
     )
-    if hyperparameters.betas[0] > storage.format.largest_beta1:
-        raise ValueError(
-            f"state='{storage.format.name}' takes a beta1 of at most {storage.format.largest_beta1}, not "
-            f"{hyperparameters.betas[0]}: rounding noise would build up in the momentum. Use a wider format."
-        )
+    storage.format.refuse(hyperparameters.betas[0])
     return GroupOptions(hyperparameters, storage, integer("seed", group["seed"], 0, 2**63 - 1))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +12,7 @@ from typing_extensions import Unpack
 
 from leanadam.choices import flag, one_of
 from leanadam.formats import FORMATS
-from leanadam.optimizer import Adam, AdamW, Options
+from leanadam.optimizer import Adam, AdamW, Options, SharedOptions
 from leanadam.options import StateName
 from leanadam.weights import SIXTEEN_BIT
 
@@ -102,11 +103,10 @@ class _StateByDtype(AdamW):
 
     _narrow_state: StateName | None = None
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        by_dtype = self._narrow_state and isinstance(param_group, dict) and "state" not in param_group
-        super().add_param_group(param_group)
-        if by_dtype and param_group["params"] and all(p.dtype in SIXTEEN_BIT for p in param_group["params"]):
-            param_group["state"] = self._narrow_state
+    def _state_for(self, params: Sequence[Tensor]) -> str:
+        if self._narrow_state and params and all(param.dtype in SIXTEEN_BIT for param in params):
+            return self._narrow_state
+        return super()._state_for(params)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_narrow_state": self._narrow_state}
@@ -150,7 +150,7 @@ class AdamWScale(_StateByDtype):
 
     _RULE = "rms_scaled"
 
-    def __init__(  # type: ignore[misc]
+    def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
@@ -163,20 +163,20 @@ class AdamWScale(_StateByDtype):
         use_state_dtype: torch.dtype | str | None = None,
         *,
         amsgrad: bool = False,
-        **options: Unpack[Options],
+        bias_correction: bool | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         if flag("kahan_sum", kahan_sum):
             _fix(options, "weights", "kahan", "kahan_sum=True")
-        if not flag("correct_bias", correct_bias):
-            if options.get("bias_correction"):
-                raise ValueError("correct_bias=False conflicts with bias_correction=True. Drop one.")
-            options["bias_correction"] = False
+        if not flag("correct_bias", correct_bias) and bias_correction:
+            raise ValueError("correct_bias=False conflicts with bias_correction=True. Drop one.")
         if use_state_dtype is not None:
             name = one_of("use_state_dtype", str(use_state_dtype).removeprefix("torch."), _STATE_OF_DTYPE)
             _fix(options, "state", _STATE_OF_DTYPE[name], f"use_state_dtype={use_state_dtype}")
         if options.get("state") is None:
             options["state"], self._narrow_state = "fp32", "bf16"
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        corrects = correct_bias if bias_correction is None else bias_correction
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, bias_correction=corrects, **options)
 
 
 class AdamWSwap(AdamW):
@@ -202,7 +202,7 @@ class CPUAdam(AdamW):
     The idea is ZeRO-Offload's (Ren et al., 2021). `use_fp16_stats=True` is `state="fp16"`.
     """
 
-    def __init__(  # type: ignore[misc]
+    def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
@@ -213,10 +213,11 @@ class CPUAdam(AdamW):
         use_fp16_stats: bool = False,
         *,
         amsgrad: bool = False,
-        **options: Unpack[Options],
+        foreach: bool | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         _fix(options, "placement", "cpu", "CPUAdam")
         if flag("use_fp16_stats", use_fp16_stats):
             _fix(options, "state", "fp16", "use_fp16_stats=True")
-        options.update(bias_correction=bias_correction, state=options.get("state") or "fp32")
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        options["state"] = options.get("state") or "fp32"
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, bias_correction=bias_correction, **options)

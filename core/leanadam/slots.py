@@ -19,6 +19,7 @@ from torch import Tensor
 from leanadam.backends import Backend, Backends
 from leanadam.checkpoint.convert import convert
 from leanadam.checkpoint.entries import marks, read_entry
+from leanadam.formats import FORMATS
 from leanadam.layout import Layout, TensorSpec
 from leanadam.options import GroupOptions, read_group
 from leanadam.placement import Need, Placement
@@ -27,6 +28,7 @@ from leanadam.sharding import Shard, local, shard_of
 from leanadam.stored import Offloaded, Stored, tensors_in, unwrapped
 from leanadam.subclasses import is_subclass
 from leanadam.weights import WIDE
+from leanadam.zero import ZeroWrapper
 
 State = MutableMapping[Tensor, dict[str, Any]]
 
@@ -38,7 +40,7 @@ class Member(NamedTuple):
     group_number: int
     options: GroupOptions
     position: int
-    """Among all the optimizer's parameters. It becomes the stream id of new state."""
+    """Among all the optimizer's parameters."""
     name: str | None
 
     @property
@@ -147,8 +149,10 @@ class Intake(NamedTuple):
 
 
 class Slots:
-    def __init__(self, backends: Backends, placement: Placement) -> None:
-        self._backends, self._placement = backends, placement
+    def __init__(self, backends: Backends, placement: Placement, zero: ZeroWrapper | None) -> None:
+        self._backends, self._placement, self._zero = backends, placement, zero
+        self.overrides: Mapping[int, str] = {}
+        """Formats by position, which outlasts a wrapper's swapping of the parameters."""
         self.adopted_weights: dict[int, str] = {}
         """By group number: a mode that the group has from a checkpoint, and not because the user asked for it."""
 
@@ -170,9 +174,8 @@ class Slots:
             shard = shard_of(member.param)
             if entry is None or (isinstance(entry, Mapping) and not entry):
                 return self._intake(member, shard, None)
-            return self._intake(
-                member, shard, read_entry(entry, member.param, shard, member.options.seed, member.position)
-            )
+            source = read_entry(entry, member.param, shard, member.options.seed, self._new_stream(member))
+            return self._intake(member, shard, source)
 
     def admit(self, arrivals: list[tuple[Member, Intake]], state: State, copy: bool = False) -> None:
         """Gives each parameter its entry, and empties `arrivals` as it goes, so that converted state is freed.
@@ -242,7 +245,9 @@ class Slots:
         automatic = self._placement.automatic_weights
         if source is not None and source.plan.weights is not WIDE and (before is None or before.weights is None):
             automatic = source.plan.weights
-        plan = make_plan(storage, shard.shape, param.dtype, automatic)
+        state_format = FORMATS[self.overrides.get(member.position, storage.format.name)]
+        state_format.refuse(member.options.hyperparameters.betas[0])
+        plan = make_plan(storage._replace(format=state_format), shard.shape, param.dtype, automatic)
         self._placement.refuse(plan)
         subclass = is_subclass(local(param))
         slot = Slot(
@@ -255,9 +260,12 @@ class Slots:
             backend=self._backends.choose(self._placement.updates_on(param.device), param.dtype, subclass),
             offloaded=tuple(spec.name for spec in plan.specs if self._is_offloaded(spec, param.device)),
             subclass=subclass,
-            stream=source.stream if source else member.position,
+            stream=source.stream if source else self._new_stream(member),
         )
         return Intake(slot, source)
+
+    def _new_stream(self, member: Member) -> int:
+        return self._zero.position(member.param) if self._zero else member.position
 
     def _is_offloaded(self, spec: TensorSpec, device: torch.device) -> bool:
         return device.type != "cpu" and self._placement.tier(spec, device) != "device"

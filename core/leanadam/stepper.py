@@ -16,12 +16,13 @@ from torch import Tensor
 from leanadam import rules
 from leanadam.backends import Backend, Backends, Work
 from leanadam.norms import gradient_norm, root_mean_squares
-from leanadam.options import GroupOptions, read_group
+from leanadam.options import GroupOptions, read_group, refuse_misplaced
 from leanadam.placement import PLACEMENTS, Settings
 from leanadam.roster import Groups, Roster, with_gradients
 from leanadam.sharding import local
 from leanadam.slots import Slots, State
 from leanadam.subclasses import plain
+from leanadam.zero import ZeroWrapper
 
 
 class _PendingClip(NamedTuple):
@@ -44,13 +45,14 @@ class Stepper:
     """Holds all that an optimizer changes beside its state and groups, since wrappers hide its own attributes."""
 
     def __init__(self, backend: str, max_grad_norm: float | None, process_group: Any, placement: Settings) -> None:
+        self.zero = ZeroWrapper.among_callers()
         self._backends = Backends(backend, placement.cpu_threads)
         self.placement = PLACEMENTS[placement.placement](placement)
         if placement.placement in ("cpu", "disk") and placement.cpu_threads is None:
             _mention_one_thread()
-        self.slots = Slots(self._backends, self.placement)
+        self.slots = Slots(self._backends, self.placement, self.zero)
         self._max_grad_norm = max_grad_norm
-        self._process_group = process_group
+        self._process_group = self.zero.process_group if self.zero and process_group is None else process_group
         self._pending_clip: _PendingClip | None = None
         self._roster: Roster | None = None
 
@@ -66,6 +68,9 @@ class Stepper:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, groups: Groups, state: State) -> None:
+        if not self.zero:  # which copies its keywords into the groups before every step
+            for group in groups:
+                refuse_misplaced(group)
         options = [read_group(group) for group in groups]
         roster = self._roster
         if roster is None or not roster.is_current(groups, options, state):

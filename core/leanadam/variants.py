@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 
 from leanadam import config
+from leanadam.choices import suggestion
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,26 @@ _TABLE = (
     Variant("lean_adamw", config.AdamWConfig, "Any combination, by options"),
 )
 
-VARIANTS: Mapping[str, Variant] = MappingProxyType({variant.name: variant for variant in _TABLE})
+
+class _Variants(Mapping[str, Variant]):
+    """Looks a name up whatever its case, and answers an unknown one with the nearest."""
+
+    def __getitem__(self, name: str) -> Variant:
+        for variant in _TABLE:
+            if isinstance(name, str) and variant.name == name.strip().lower().replace("-", "_"):
+                return variant
+        raise _UnknownVariantError(f"leanadam has no optimizer {name!r}. {suggestion(name, self)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return (variant.name for variant in _TABLE)
+
+    def __len__(self) -> int:
+        return len(_TABLE)
+
+
+class _UnknownVariantError(KeyError, ValueError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+VARIANTS: Mapping[str, Variant] = _Variants()

@@ -1,5 +1,6 @@
 """leanadam's optimizers as `optim=` values of the Hugging Face `Trainer`. Importing this changes nothing."""
 
+from leanadam_hf.choice import optimizer_cls_and_kwargs
 from leanadam_hf.registration import register, unregister
 
-__all__ = ["register", "unregister"]
+__all__ = ["optimizer_cls_and_kwargs", "register", "unregister"]

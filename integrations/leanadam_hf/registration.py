@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import logging
+import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
-import leanadam
+from leanadam_hf.choice import optimizer_cls_and_kwargs
 
 _log = logging.getLogger("leanadam_hf")
-_undo: ExitStack | None = None
+_undo_by_module: dict[str, ExitStack] = {}
 
 
 def register() -> None:
@@ -18,31 +22,43 @@ def register() -> None:
 
     `adamw_8bit` stops meaning bitsandbytes, which stays available as `adamw_bnb_8bit`.
     """
-    global _undo
-    if _undo is not None:
-        return
     try:
-        from transformers import Trainer
-        from transformers.training_args import OptimizerNames
+        modules = [importlib.import_module(name) for name in EXTENSIONS]
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"leanadam_hf needs leanadam's 'hf' extra: {error}", name=error.name) from error
-
-    with ExitStack() as undo:
-        for name in leanadam.VARIANTS:
-            if name in {member.value for member in OptimizerNames}:
-                _log.info("optim='%s' now means leanadam's optimizer.", name)
-            else:
-                _add_member(OptimizerNames, name, undo)
-        _wrap_chooser(Trainer, undo)
-        _undo = undo.pop_all()
+    for module in modules:
+        extend(module)
 
 
 def unregister() -> None:
     """Undoes `register`. Optimizers that exist already keep working."""
-    global _undo
-    if _undo is not None:
-        _undo.close()
-        _undo = None
+    while _undo_by_module:
+        _undo_by_module.popitem()[1].close()
+
+
+def extend(module: Any) -> None:
+    """Does one module's part of `register`."""
+    if module.__name__ not in _undo_by_module:
+        with ExitStack() as undo:
+            EXTENSIONS[module.__name__](module, undo)
+            _undo_by_module[module.__name__] = undo.pop_all()
+
+
+def _extend_names(module: Any, undo: ExitStack) -> None:
+    import leanadam
+
+    names = module.OptimizerNames
+    for name in leanadam.VARIANTS:
+        if name not in {member.value for member in names}:
+            _add_member(names, name, undo)
+        elif os.environ.get("LOCAL_RANK", "0") == "0":
+            _log.warning("optim='%s' now means leanadam's optimizer. bitsandbytes' is still 'adamw_bnb_8bit'.", name)
+    stock = names._missing_
+
+    def missing(cls: Any, value: object) -> Any:
+        return cls(leanadam.VARIANTS[str(value)].name) if value in leanadam.VARIANTS else stock(value)
+
+    undo.enter_context(mock.patch.object(names, "_missing_", classmethod(missing)))
 
 
 def _add_member(names: Any, value: str, undo: ExitStack) -> None:
@@ -57,26 +73,41 @@ def _add_member(names: Any, value: str, undo: ExitStack) -> None:
     undo.callback(names._member_names_.remove, member._name_)
 
 
-def _wrap_chooser(trainer: Any, undo: ExitStack) -> None:
-    stock = trainer.get_optimizer_cls_and_kwargs
+def _extend_trainer(module: Any, undo: ExitStack) -> None:
+    import torch
 
-    @functools.wraps(stock)
-    def choose(args: Any, *rest: Any, **keywords: Any) -> Any:
-        variant = leanadam.VARIANTS.get(getattr(args.optim, "value", args.optim))
-        if variant is None:
-            return stock(args, *rest, **keywords)
-        config = variant.config.parse(
-            args.optim_args or "",
-            lr=args.learning_rate,
-            betas=(args.adam_beta1, args.adam_beta2),
-            eps=args.adam_epsilon,
-            weight_decay=args.weight_decay,
-        )
-        if config.weight_decay != args.weight_decay:
-            raise ValueError(
-                "The Trainer would override weight_decay in optim_args: set TrainingArguments(weight_decay=...)."
-            )
-        return config.optimizer_class, config.keywords()
+    import leanadam
 
-    undo.callback(setattr, trainer, "get_optimizer_cls_and_kwargs", vars(trainer)["get_optimizer_cls_and_kwargs"])
-    trainer.get_optimizer_cls_and_kwargs = staticmethod(choose)
+    trainer = module.Trainer
+    stock_choose, stock_load, stock_torch_load = (
+        trainer.get_optimizer_cls_and_kwargs,
+        trainer._load_optimizer_and_scheduler,
+        torch.load,
+    )
+
+    @functools.wraps(stock_choose)
+    def choose(args: Any, model: Any = None) -> Any:
+        name = getattr(args.optim, "value", args.optim)
+        return optimizer_cls_and_kwargs(name, args, model) if name in leanadam.VARIANTS else stock_choose(args, model)
+
+    def onto_the_host(file: Any, *arguments: Any, **keywords: Any) -> Any:
+        if "map_location" in keywords:
+            keywords["map_location"] = "cpu"
+        return stock_torch_load(file, *arguments, **keywords)
+
+    @functools.wraps(stock_load)
+    def load(self: Any, checkpoint: str | None) -> None:
+        """With several processes the Trainer reads all the state onto each GPU, where it may not fit."""
+        with ExitStack() as stack:
+            if isinstance(getattr(self.optimizer, "optimizer", self.optimizer), leanadam.Adam):
+                stack.enter_context(mock.patch.object(torch, "load", onto_the_host))
+            stock_load(self, checkpoint)
+
+    undo.enter_context(mock.patch.object(trainer, "get_optimizer_cls_and_kwargs", staticmethod(choose)))
+    undo.enter_context(mock.patch.object(trainer, "_load_optimizer_and_scheduler", load))
+
+
+EXTENSIONS: dict[str, Callable[[Any, ExitStack], None]] = {
+    "transformers.training_args": _extend_names,
+    "transformers.trainer": _extend_trainer,
+}

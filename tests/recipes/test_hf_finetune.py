@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from recipes import hf_finetune
+import corpus
+import hf_finetune
 from support.training import ROOT, run_python
 
 CLEAN = "Un caf\u00e9.\n  Indented\nLast line"
@@ -20,7 +21,7 @@ def test_with_no_hub_it_says_so_and_trains_from_scratch(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\n"])
 def test_text_as_people_save_it_reads_as_clean_text(tmp_path, encoding, newline):
     (tmp_path / "text").write_bytes((CLEAN + "\n").replace("\n", newline).encode(encoding))
-    assert hf_finetune.read_text(tmp_path / "text") == CLEAN
+    assert corpus.read_text(tmp_path / "text") == CLEAN
 
 
 def test_bad_input_names_its_cause(tmp_path):
@@ -28,7 +29,7 @@ def test_bad_input_names_its_cause(tmp_path):
         hf_finetune.main(["--text", str(tmp_path / "missing")])
     (tmp_path / "text").write_bytes(CLEAN.encode("latin-1"))
     with pytest.raises(SystemExit, match="save it as UTF-8"):
-        hf_finetune.read_text(tmp_path / "text")
+        corpus.read_text(tmp_path / "text")
     with pytest.raises(SystemExit, match="Can't load the model"):
         hf_finetune.load_model(str(tmp_path))
     with pytest.raises(SystemExit, match="at least 256"):

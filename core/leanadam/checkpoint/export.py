@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,26 +15,17 @@ from leanadam.stored import Stored
 
 
 def export_entry(stored: Stored, param: Tensor, shard: Shard, step: Tensor, for_dcp: bool) -> dict[str, Any]:
-    """Shares the live tensors, as torch's `state_dict` does, unless their blocks can't be sharded by rows."""
+    """Shares the live tensors, as torch's `state_dict` does, unless their blocks can't be sharded by rows.
+
+    `torch.distributed.checkpoint` needs the same shapes from every run, sharded or not, whereas `torch.save` is best
+    given the compact ones.
+    """
     shards_by_row = stored.layout.by_row and not shard.splits_rows
     if stored.plan.block_size > 1 and not shards_by_row and (shard.distributed or for_dcp):
         stored = spread(stored)
     whole = stored.plan.layout(shard.shape, shard.shape)
     tensors = {spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param) for spec in stored.plan.specs}
     return {"step": step, **tensors, **marks(stored)}
-
-
-def called_by_dcp() -> bool:
-    """Whether `torch.distributed.checkpoint` is asking, which it offers no way to tell.
-
-    It needs the same shapes from every run, sharded or not, whereas `torch.save` is best given the compact ones.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint."):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def decoded(stored: Stored, param: Tensor, shard: Shard, count: int, device: torch.device) -> list[Tensor]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from leanadam.choices import one_of
-from leanadam.options import tidy_group
+from leanadam.options import NOT_PER_GROUP, tidy_group
 from leanadam.rules import RULES
 from leanadam.slots import Slots, State, members
 
@@ -65,7 +65,7 @@ def _merge(
     """Hyperparameters and seed come from the checkpoint. How state is stored stays as the user has just asked."""
     if missing := [key for key in ("lr", "betas", "eps", "weight_decay") if key not in saved]:
         raise ValueError(f"The checkpoint is not an Adam optimizer's: a parameter group lacks {missing}.")
-    kept = {*_LIVE_KEYS, *_IMPLEMENTATION_KEYS}
+    kept = {*_LIVE_KEYS, *_IMPLEMENTATION_KEYS, *NOT_PER_GROUP}
     if not automatic:
         kept.add("weights")
     if always_decoupled:

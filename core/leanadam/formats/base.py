@@ -38,6 +38,13 @@ class Format(abc.ABC):
         """Past this, rounding feeds `exp_avg` more noise than its decay removes."""
         return 1.0
 
+    def refuse(self, beta1: float) -> None:
+        if beta1 > self.largest_beta1:
+            raise ValueError(
+                f"state='{self.name}' takes a beta1 of at most {self.largest_beta1}, not {beta1}: rounding noise "
+                "would build up in the momentum. Use a wider format."
+            )
+
     def block_size(self, requested: int | None) -> int:
         """The block size to use. 1 means that elements are stored independently."""
         return 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from leanadam.placement.device import Traffic
 from leanadam.placement.disk import Disk
 from leanadam.placement.host import Host
 from leanadam.placement.resident import Need, Placement
@@ -10,4 +11,4 @@ from leanadam.placement.swap import Swap
 
 PLACEMENTS = {"device": Placement, "swap": Swap, "cpu": Host, "disk": Disk}
 
-__all__ = ["PLACEMENTS", "Need", "Placement", "Settings"]
+__all__ = ["PLACEMENTS", "Need", "Placement", "Settings", "Traffic"]

@@ -6,7 +6,9 @@ A device with no streams, such as MPS, gets lanes that do nothing and copies tha
 from __future__ import annotations
 
 import contextlib
+import time
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,14 +33,19 @@ class Lane:
             self._stream.wait_event(mark)
 
 
-def host_wait_for(mark: Any) -> None:
-    if mark is not None:
-        mark.synchronize()
+@dataclass
+class Traffic:
+    """Running totals of one optimizer."""
+
+    to_device_bytes: int = 0
+    to_host_bytes: int = 0
+    waited_seconds: float = 0.0
+    """That the host has stood waiting for copies, and so for whatever they were queued behind."""
 
 
 class Device:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, traffic: Traffic) -> None:
+        self.device, self.traffic = device, traffic
         self.module: Any = torch.get_device_module(device)
         self.has_streams = hasattr(self.module, "Stream")
         self.upload, self.download = (
@@ -48,6 +55,12 @@ class Device:
     def compute(self) -> Lane:
         """The caller's current stream, on which gradients were made and weights will next be read."""
         return Lane(self.module, self.module.current_stream(self.device) if self.has_streams else None)
+
+    def host_wait_for(self, mark: Any) -> None:
+        if mark is not None:
+            start = time.perf_counter()
+            mark.synchronize()
+            self.traffic.waited_seconds += time.perf_counter() - start
 
     def free_bytes(self) -> int | None:
         """Counts what torch's allocator has cached, since that is as good as free. `None` if there is no telling."""

@@ -11,7 +11,6 @@ import torch
 
 from leanadam.backends import Backend, Work
 from leanadam.layout import TensorSpec, Tile
-from leanadam.placement.device import host_wait_for
 from leanadam.placement.host_memory import pinned, require_host_memory
 from leanadam.placement.resident import CPU, Need, Placement, update_in_place
 from leanadam.placement.ring import DEPTH, Buffer, Load, Ring, plan_loads
@@ -55,16 +54,13 @@ class Host(Placement):
                 if number + 1 < len(loads):
                     _fetch(ring, ring[number + 1], loads[number + 1], works)
                 if number >= 0:
-                    host_wait_for(ring[number].arrived)
+                    ring.device.host_wait_for(ring[number].arrived)
                     self._update_on_host(backend, ring[number].contents)
                     _send_back(ring, ring[number], loads[number], works)
         finally:
             ring.drain()
             for buffer in ring.buffers:
                 buffer.clear()
-
-    def evict(self) -> None:
-        self._rings.clear()
 
     def buffer_bytes(self) -> dict[str, int]:
         return {"host": sum(ring.size for ring in self._rings.values())}
@@ -74,7 +70,7 @@ class Host(Placement):
 
     def _ring(self, device: torch.device, loads: Sequence[Load]) -> Ring:
         if device not in self._rings:
-            self._rings[device] = Ring(device)
+            self._rings[device] = Ring(device, self.traffic)
         ring = self._rings[device]
         for number, needed in ring.shortfall(loads).items():
             size = 1 << (needed - 1).bit_length()
@@ -92,6 +88,7 @@ def _fetch(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> Non
             weights, grad = (buffer.take(tile.size, tensor.dtype) for tensor in (work.weights, work.grad))
             copy_from_range(weights, work.weights, tile.start, ring.device.has_streams)
             copy_from_range(grad, work.grad, tile.start, ring.device.has_streams)
+            ring.device.traffic.to_host_bytes += weights.nbytes + grad.nbytes
             buffer.contents.append(Work(weights, grad, work.state.cut(tile), work.coefficients))
     buffer.arrived = ring.device.download.mark()
 
@@ -101,4 +98,5 @@ def _send_back(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) ->
         for (index, tile), part in zip(load.pieces, buffer.contents, strict=True):
             if part.coefficients.moves_weights:
                 copy_to_range(works[index].weights, tile.start, part.weights, ring.device.has_streams)
+                ring.device.traffic.to_device_bytes += part.weights.nbytes
     buffer.left = ring.device.upload.mark()

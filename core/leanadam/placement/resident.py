@@ -10,6 +10,7 @@ from torch import Tensor
 
 from leanadam.backends import Backend, Work
 from leanadam.layout import Layout, TensorSpec, Tile
+from leanadam.placement.device import Traffic
 from leanadam.placement.settings import Settings
 from leanadam.plan import Plan
 from leanadam.stored import TILE, Stored
@@ -35,6 +36,7 @@ class Placement:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.traffic = Traffic()
 
     def refuse(self, plan: Plan) -> None:
         """Raises if such state can't be placed."""
@@ -64,7 +66,7 @@ class Placement:
         """A hint that `update` will come with these, in this order."""
 
     def evict(self) -> None:
-        """Frees the buffers that `update` keeps for its next call."""
+        """Frees the device buffers that `update` keeps for its next call."""
 
     def buffer_bytes(self) -> dict[str, int]:
         """What is kept beside the state, by tier."""

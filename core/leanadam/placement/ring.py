@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from leanadam.layout import Tile
-from leanadam.placement.device import Device, host_wait_for
+from leanadam.placement.device import Device, Traffic
 from leanadam.placement.host_memory import ALIGNMENT, aligned
 from leanadam.stored import Stored
 
@@ -80,8 +80,8 @@ class Buffer:
 
 
 class Ring:
-    def __init__(self, device: torch.device) -> None:
-        self.device = Device(device)
+    def __init__(self, device: torch.device, traffic: Traffic) -> None:
+        self.device = Device(device, traffic)
         self.buffers = [Buffer() for _ in range(DEPTH)]
         self.capacity = 0
 
@@ -99,8 +99,8 @@ class Ring:
 
     def drain(self) -> None:
         """Returns when no copy is under way, so that host memory is valid and any buffer may be freed."""
-        host_wait_for(self.device.upload.mark())
-        host_wait_for(self.device.download.mark())
+        self.device.host_wait_for(self.device.upload.mark())
+        self.device.host_wait_for(self.device.download.mark())
 
     def __del__(self) -> None:
         if any(buffer.contents for buffer in getattr(self, "buffers", ())):  # prefetched, and perhaps still arriving

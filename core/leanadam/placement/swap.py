@@ -92,7 +92,7 @@ class Swap(Placement):
 
     def _ring(self, device: torch.device) -> Ring:
         if device not in self._rings:
-            self._rings[device] = Ring(device)
+            self._rings[device] = Ring(device, self.traffic)
         return self._rings[device]
 
     def _travelling(self, state: Stored, ring: Ring) -> list[TensorSpec]:
@@ -145,6 +145,7 @@ class Swap(Placement):
         ring.device.upload.wait_for(buffer.left)
 
         def visiting(tensor: Tensor) -> Tensor:
+            self.traffic.to_device_bytes += tensor.nbytes
             return buffer.take(len(tensor), tensor.dtype).copy_(tensor, non_blocking=ring.device.has_streams)
 
         with ring.device.upload.running():
@@ -162,6 +163,7 @@ class Swap(Placement):
             for home, visitor in buffer.contents:
                 for spec in self._travelling(home, ring):
                     resting, updated = home.tensors[spec.name], visitor.tensors[spec.name]
+                    self.traffic.to_host_bytes += sum(tensor.nbytes for tensor in tensors_in(updated))
                     if spec.per is Per.PAGE:
                         for number, page in enumerate(updated):
                             resting[number] = page.cpu()  # blocks, so the device's page can be freed at any time

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections import Counter, deque
+from collections import deque
 from typing import NamedTuple
 
 
@@ -18,7 +18,7 @@ class Operation(NamedTuple):
 
 class Timeline:
     def __init__(self):
-        self.streams, self.log, self.wait_sites = [], [], Counter()
+        self.streams, self.log = [], []
         self.ignored_site = None
         self.random = random.Random(0)
         self.host_has_seen = {}
@@ -39,12 +39,11 @@ class Timeline:
         self.host_has_seen = {}
 
     def ignores_wait(self):
-        """Notes which line of a placement is waiting, and says whether that wait is to be left out."""
+        """Whether the line of a placement that is waiting is the one whose wait is to be left out."""
         frame = sys._getframe(2)
         if not frame.f_code.co_filename.endswith("placement/device.py"):
             return False
         site = f"{frame.f_back.f_code.co_filename.rpartition('/')[2]}:{frame.f_back.f_lineno}"
-        self.wait_sites[site] += 1
         return site == self.ignored_site
 
 

@@ -1,0 +1,84 @@
+"""A `FairseqOptimizer` for each of leanadam's variants."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from fairseq import optim
+from torch import Tensor
+
+import leanadam
+from leanadam_fairseq import flags
+
+_log = logging.getLogger("fairseq.optim.leanadam")
+
+
+class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
+    config_class: ClassVar[type[leanadam.Config]]
+
+    def __init__(self, cfg: Any, params: Iterable[Tensor]) -> None:
+        super().__init__(cfg)
+        self._config = flags.read(self.config_class, cfg)
+        self._optimizer: Any = self._config.build(params)
+        # Or --memory-efficient-fp16 would put the checkpoint's own tensors in place of the loaded state.
+        self._optimizer.disable_mem_eff_fp16_loading_hack = True
+        self._has_reported = False
+
+    @property
+    def optimizer_config(self) -> dict[str, Any]:
+        """`--zero-sharding os` builds the optimizer again from this."""
+        return self._config.keywords()
+
+    @property
+    def supports_memory_efficient_fp16(self) -> bool:
+        return True
+
+    @property
+    def supports_flat_params(self) -> bool:
+        """The RMS-scaled rule would take one RMS over the whole model."""
+        return not isinstance(self._config, leanadam.AdamWScaleConfig)
+
+    def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
+        super().step(closure, scale, groups)
+        if not self._has_reported:
+            self._has_reported = True
+            _log.info("%s", self._local.memory())
+
+    def load_state_dict(self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None) -> None:
+        if self._local is self._optimizer:
+            self._optimizer.load_state_dict(state_dict)
+        else:
+            self._load_share(state_dict)
+        for group in self.param_groups:
+            group.update(optimizer_overrides or {})
+
+    @property
+    def _local(self) -> Any:
+        """The optimizer that `--zero-sharding os` has wrapped, or else the only one."""
+        return getattr(self._optimizer, "optim", self._optimizer)
+
+    def _load_share(self, state_dict: dict[str, Any]) -> None:
+        """The wrapper's own loader would take the state to the device, and the saved `state` option over the new one."""
+        (saved,), (whole,), (share,) = state_dict["param_groups"], self.param_groups, self._local.param_groups
+        if len(saved["params"]) != len(whole["params"]):
+            raise ValueError(f"The checkpoint has {len(saved['params'])} parameters, not {len(whole['params'])}.")
+        key_of = dict(zip(whole["params"], saved["params"], strict=True))
+        keys = [key_of[param] for param in share["params"]]
+        state = {key: state_dict["state"][key] for key in keys if key in state_dict["state"]}
+        self._local.load_state_dict({"state": state, "param_groups": [{**saved, "params": keys}]})
+        whole.update({key: value for key, value in share.items() if key != "params"})
+
+
+def register() -> None:
+    for name, variant in leanadam.VARIANTS.items():
+        optim.OPTIMIZER_REGISTRY.pop(name, None)  # fairseq's own cpu_adam, which no longer starts
+        optimizer = type(
+            f"Lean{variant.config.optimizer_class.__name__}", (LeanOptimizer,), {"config_class": variant.config}
+        )
+        dataclass = flags.dataclass_for(variant.config)
+        for made in (optimizer, dataclass):  # so that pickle finds them
+            made.__module__ = __name__
+            globals()[made.__name__] = made
+        optim.register_optimizer(name, dataclass=dataclass)(optimizer)

@@ -1,0 +1,66 @@
+"""From `TrainingArguments` to an optimizer's class and keywords."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import leanadam
+
+
+def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any = None) -> tuple[type, dict[str, Any]]:
+    """The value for `Trainer(optimizer_cls_and_kwargs=...)`, which needs no `register()` and patches nothing.
+
+    Args:
+        optim: A name from `leanadam.VARIANTS`, or a config, of which what differs from the defaults counts.
+        args: The `TrainingArguments`. They give the rate, betas, epsilon and weight decay, and `optim_args` the rest.
+        model: Needed for `embedding_state`.
+    """
+    import leanadam  # only now, since `python -m leanadam_hf` leaves it to the script to import torch
+
+    options = {
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+        "weight_decay": args.weight_decay,
+    }
+    if isinstance(optim, leanadam.Config):
+        config_class, defaults = type(optim), type(optim)().keywords()
+        options |= {key: value for key, value in optim.keywords().items() if value != defaults[key]}
+    else:
+        config_class = leanadam.VARIANTS[optim].config
+    config = _with_embedding_state(config_class).parse(args.optim_args or "", **options)
+    if config.weight_decay != args.weight_decay:
+        raise ValueError("The Trainer would override the optimizer's weight_decay: set it in TrainingArguments alone.")
+    keywords = config.keywords()
+    if config.embedding_state is not None:
+        keywords["state_overrides"] = dict.fromkeys(_embedding_weights(model), config.embedding_state)
+    return config.optimizer_class, keywords
+
+
+@functools.cache
+def _with_embedding_state(base: Any) -> Any:
+    """The config for `optim_args`: the variant's own, and the one option that needs to see the model."""
+    import typing
+
+    import leanadam
+
+    def keywords(self: Any) -> dict[str, Any]:
+        return {key: value for key, value in base.keywords(self).items() if key != "embedding_state"}
+
+    field = ("embedding_state", typing.get_type_hints(leanadam.AdamWConfig)["state"] | None, None)
+    return dataclasses.make_dataclass(
+        base.__name__, [field], bases=(base,), namespace={"keywords": keywords}, frozen=True, kw_only=True
+    )
+
+
+def _embedding_weights(model: Any) -> list[Any]:
+    import torch
+
+    if model is None:
+        raise ValueError("embedding_state needs the model: pass it to optimizer_cls_and_kwargs.")
+    return [
+        each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding) and each.weight.requires_grad
+    ]

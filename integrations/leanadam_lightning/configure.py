@@ -1,0 +1,84 @@
+"""The body of a `LightningModule.configure_optimizers`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+import leanadam
+from leanadam_lightning.schedules import ScheduleName, rate_factor
+
+# `save_hyperparameters` puts a module's config into its checkpoints, which Lightning loads with `weights_only=True`.
+torch.serialization.add_safe_globals([leanadam.AdamConfig, *(each.config for each in leanadam.VARIANTS.values())])
+
+
+def configure_optimizers(
+    module: nn.Module,
+    optimizer: str | leanadam.Config = "adamw_8bit",
+    *,
+    no_decay: Iterable[str] = (),
+    warmup_steps: int = 0,
+    warmup_ratio: float = 0.0,
+    schedule: ScheduleName = "constant",
+    total_steps: int | None = None,
+    **options: Any,
+) -> Any:
+    """An optimizer for the module's trainable parameters, as `{"optimizer": ..., "lr_scheduler": ...}`.
+
+    Args:
+        optimizer: A name from `leanadam.VARIANTS`, or a config.
+        no_decay: Parts of the names of parameters that get no weight decay, beside biases and norms.
+        warmup_steps: The optimizer steps over which the rate rises to `lr`.
+        warmup_ratio: The same, as a share of the run.
+        schedule: After warm-up the rate stays `"constant"`, or falls to zero along a `"linear"` or `"cosine"` curve.
+            With no warm-up and a constant rate there is no `"lr_scheduler"`.
+        total_steps: The length of the run, by default as the module's trainer estimates it.
+        options: The optimizer's, such as `lr`. They override a config's, and may be text.
+    """
+    if isinstance(optimizer, leanadam.Config):
+        config = optimizer.parse(options, **optimizer.keywords())
+    else:
+        config = leanadam.VARIANTS[optimizer].config.parse(options)
+    factor = rate_factor(schedule, warmup_steps, warmup_ratio, lambda: total_steps or _estimated_steps(module))
+    built = config.build(_groups(module, [no_decay] if isinstance(no_decay, str) else list(no_decay)))
+    if factor is None:
+        return {"optimizer": built}
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        built, lambda step: factor(step)
+    )  # a function stays out of checkpoints
+    return {"optimizer": built, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def _estimated_steps(module: nn.Module) -> Any:
+    trainer = getattr(module, "_trainer", None)
+    return trainer.estimated_stepping_batches if trainer else None
+
+
+def _groups(module: nn.Module, no_decay: list[str]) -> list[dict[str, Any]]:
+    """A tied weight appears once, and is exempt from decay if it is under any of its names."""
+    names = dict(module.named_parameters(remove_duplicate=False))
+    if unmatched := [part for part in no_decay if not any(part in name for name in names)]:
+        raise ValueError(f"no_decay has {unmatched}, which is in no parameter's name.")
+    exempt = {
+        param
+        for name, param in names.items()
+        if _is_bias_or_norm(module, name) or any(part in name for part in no_decay)
+    }
+    trainable = [param for param in module.parameters() if param.requires_grad]
+    if not trainable:
+        raise ValueError(f"{type(module).__name__} has no parameter that requires a gradient.")
+    groups: list[dict[str, Any]] = [
+        {"params": [param for param in trainable if param not in exempt]},
+        {"params": [param for param in trainable if param in exempt], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def _is_bias_or_norm(module: nn.Module, name: str) -> bool:
+    path, _, own_name = name.rpartition(".")
+    owner = module.get_submodule(path)
+    is_norm = "Norm" in type(owner).__name__ and not any(owner.children())
+    return is_norm or own_name.endswith("bias") or module.get_parameter(name).ndim < 2

@@ -1,0 +1,254 @@
+import os
+import sys
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+import transformers
+from transformers.training_args import OptimizerNames
+
+import leanadam
+import leanadam_hf
+from support.hf_runs import make_arguments, make_model, make_trainer, rows
+from support.training import ROOT, assert_same, run_python, snapshot
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    leanadam_hf.register()
+    yield
+    leanadam_hf.unregister()
+
+
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize("name", leanadam.VARIANTS)
+def test_each_name_trains_and_resumes_exactly(tmp_path, name):
+    unbroken, resumed = (make_trainer(tmp_path / run, optim=name, learning_rate=0.01, weight_decay=0.1) for run in "ab")
+    start = unbroken.model.lm_head.weight.clone()
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
+    assert type(unbroken.optimizer.optimizer) is leanadam.VARIANTS[name].config.optimizer_class
+    assert not torch.equal(unbroken.model.lm_head.weight, start)
+    assert_same(snapshot(resumed.optimizer), snapshot(unbroken.optimizer))
+
+
+@pytest.mark.usefixtures("registered")
+def test_the_trainers_arguments_reach_the_optimizer(tmp_path):
+    arguments = {"learning_rate": 0.5, "adam_beta2": 0.9, "adam_epsilon": 1e-3, "weight_decay": 0.25}
+    trainer = make_trainer(tmp_path, optim=" Lean_AdamW", optim_args="State = INT4 , amsgrad=True", **arguments)
+    trainer.create_optimizer()
+    keys = ("lr", "betas", "eps", "state", "amsgrad", "weight_decay")
+    assert [[group[key] for key in keys] for group in trainer.optimizer.param_groups] == [
+        [0.5, (0.9, 0.9), 1e-3, "int4", True, decay] for decay in (0.25, 0.0)
+    ]
+
+
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("blocksize=64", "Did you mean 'block_size'"),
+        ("embeding_state=fp32", "Did you mean 'embedding_state'"),
+        ("embedding_state=fp31", "Did you mean 'fp32'"),
+        ("placement=cpus", "Did you mean 'cpu'"),
+        ("weight_decay=0.3", "TrainingArguments"),
+    ],
+)
+def test_optim_args_that_would_do_nothing_are_refused(tmp_path, typed, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(tmp_path, optim="adamw_8bit", optim_args=typed).create_optimizer()
+
+
+@pytest.mark.usefixtures("registered")
+def test_other_names_stay_as_they_were(tmp_path):
+    trainer = make_trainer(tmp_path, optim="adamw_torch")
+    assert trainer.get_optimizer_cls_and_kwargs(trainer.args)[0] is torch.optim.AdamW
+    with pytest.raises(ImportError, match="bitsandbytes"):
+        make_trainer(tmp_path, optim="adamw_bnb_8bit").create_optimizer()
+
+
+@pytest.mark.usefixtures("registered")
+def test_saved_arguments_load_without_the_adapter(tmp_path):
+    torch.save(make_trainer(tmp_path, optim="lean_adamw").args, tmp_path / "training_args.bin")
+    leanadam_hf.unregister()
+    assert torch.load(tmp_path / "training_args.bin", weights_only=False).optim == "lean_adamw"
+
+
+def test_unregister_undoes_register(tmp_path):
+    def stock_parts():
+        return list(OptimizerNames), dict(OptimizerNames.__members__), transformers.Trainer.get_optimizer_cls_and_kwargs
+
+    before = stock_parts()
+    leanadam_hf.register()
+    leanadam_hf.register()
+    assert stock_parts() != before
+    leanadam_hf.unregister()
+    assert stock_parts() == before
+    with pytest.raises(ValueError, match="lean_adamw"):
+        make_trainer(tmp_path, optim="lean_adamw")
+
+
+def test_importing_alone_changes_nothing():
+    assert run_python("-c", "import sys, leanadam_hf; print('torch' in sys.modules)").strip() == "False"
+
+
+def test_the_takeover_is_logged_once(tmp_path, caplog):
+    try:
+        for _ in range(2):
+            leanadam_hf.register()
+            make_trainer(tmp_path, optim="adamw_8bit").create_optimizer()
+    finally:
+        leanadam_hf.unregister()
+    (record,) = (record for record in caplog.records if record.name == "leanadam_hf")
+    assert "adamw_bnb_8bit" in record.getMessage()
+
+
+def seq2seq_trainer(folder, **arguments):
+    transformers.set_seed(0)
+    config = transformers.T5Config(
+        vocab_size=64, d_model=64, d_ff=64, num_layers=1, num_heads=1, decoder_start_token_id=0
+    )
+    model = transformers.T5ForConditionalGeneration(config).to(torch.bfloat16)
+    arguments = make_arguments(folder, transformers.Seq2SeqTrainingArguments, **arguments)
+    return transformers.Seq2SeqTrainer(model, arguments, train_dataset=rows())
+
+
+def lora_trainer(folder, **arguments):
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=32, target_modules=["c_attn"], fan_in_fan_out=True)
+    return make_trainer(folder, peft.get_peft_model(make_model(), config), **arguments)
+
+
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize("make", [seq2seq_trainer, lora_trainer])
+def test_other_trainers_and_models_resume_exactly(tmp_path, make):
+    options = {"optim": "lean_adamw", "optim_args": "state=int4, placement=cpu, embedding_state=int8, cpu_threads=1"}
+    unbroken, resumed = (make(tmp_path / run, **options) for run in "ab")
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
+    assert "int4" in {tensor.format for tensor in resumed.optimizer.optimizer.memory().tensors}
+    assert_same(snapshot(resumed.optimizer), snapshot(unbroken.optimizer))
+
+
+@pytest.mark.usefixtures("registered")
+def test_embedding_state_leaves_the_groups_alone_so_any_run_resumes_under_it(tmp_path):
+    def embedding_and_matrix(trainer):
+        formats = {tensor.shape: tensor.format for tensor in trainer.optimizer.optimizer.memory().tensors}
+        return formats[128, 64], formats[64, 192]
+
+    make_trainer(tmp_path, optim="adamw_torch").train()
+    for optim_args, expected in ((None, ("int8", "int8")), ("embedding_state=fp32", ("fp32", "int8"))):
+        trainer = make_trainer(tmp_path / "next", optim="adamw_8bit", optim_args=optim_args)
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+        assert embedding_and_matrix(trainer) == expected
+        assert {entry["step"].item() for entry in trainer.optimizer.state.values()} == {6}
+
+
+@pytest.mark.parametrize("optim", ["adamw_4bit", leanadam.AdamW4bitConfig(amsgrad=True)])
+def test_the_route_with_no_patching_trains_as_the_name_does(tmp_path, optim):
+    model, arguments = (
+        make_model(),
+        make_arguments(tmp_path, optim_args="amsgrad=1" if isinstance(optim, str) else None),
+    )
+    choice = leanadam_hf.optimizer_cls_and_kwargs(optim, arguments)
+    unpatched = transformers.Trainer(model, arguments, train_dataset=rows(), optimizer_cls_and_kwargs=choice)
+    unpatched.train()
+    leanadam_hf.register()
+    try:
+        by_name = make_trainer(tmp_path, optim="adamw_4bit", optim_args="amsgrad=true")
+        by_name.train()
+    finally:
+        leanadam_hf.unregister()
+    assert_same(snapshot(unpatched.optimizer), snapshot(by_name.optimizer))
+
+
+@pytest.mark.usefixtures("registered")
+def test_several_processes_read_the_state_onto_the_host(tmp_path, monkeypatch):
+    trainer = make_trainer(tmp_path, optim="adamw_swap")
+    trainer.train()
+    monkeypatch.setattr(transformers.TrainingArguments, "world_size", 2)
+    monkeypatch.setattr(transformers.TrainingArguments, "device", torch.device("meta"))  # which could not be loaded
+    trainer._load_optimizer_and_scheduler(str(tmp_path / "checkpoint-3"))
+    assert {entry["step"].item() for entry in trainer.optimizer.state.values()} == {3}
+
+
+@pytest.mark.parametrize("name", ["adamw_8bit", "adamw_compressed", "cpu_adam"])
+def test_a_plain_accelerate_loop_resumes_exactly(tmp_path, name):
+    def run(first):
+        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), make_model().bfloat16()
+        model, optimizer = accelerator.prepare(model, leanadam.VARIANTS[name].config().build(model.parameters()))
+        if first:
+            accelerator.load_state(tmp_path)
+        for index, row in list(enumerate(rows()))[first:8]:
+            if index == 4 and not first:
+                accelerator.save_state(tmp_path)
+            with accelerator.accumulate(model):
+                accelerator.backward(model(row["input_ids"][None], labels=row["labels"][None]).loss)
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+        assert {entry["step"].item() for entry in optimizer.state.values()} == {4}
+        return snapshot(optimizer)
+
+    assert_same(run(0), run(4))
+
+
+SCRIPT = """
+import os, sys
+assert "torch" not in sys.modules  # so what the script sets up first still counts
+import torch, transformers
+from support.hf_runs import make_model, rows
+from support.training import snapshot
+
+(arguments,) = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses()
+for name, checkpoint in (("unbroken", None), ("resumed", f"{arguments.output_dir}/checkpoint-2")):
+    trainer = transformers.Trainer(make_model(), arguments, train_dataset=rows())
+    trainer.train(resume_from_checkpoint=checkpoint)
+    torch.save(snapshot(trainer.optimizer), f"{arguments.output_dir}/{name}{os.environ['RANK']}.pt")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_an_unmodified_script_runs_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    flags = "--optim lean_adamw --optim_args state=int4 --max_steps 4 --save_steps 2 --use_cpu --ddp_backend gloo --report_to none"
+    script = ("-m", "leanadam_hf", tmp_path / "train.py", "--output_dir", tmp_path)
+    run_python(*launcher.split(), *script, *flags.split(), GLOO_SOCKET_IFNAME="lo")
+    first, *others = (torch.load(tmp_path / f"{name}{rank}.pt") for name in ("unbroken", "resumed") for rank in (0, 1))
+    assert first["param_groups"][0]["state"] == "int4"
+    for other in others:
+        assert_same(other, first)
+
+
+def test_the_runner_names_a_missing_script(tmp_path):
+    from leanadam_hf.__main__ import main
+
+    with pytest.raises(SystemExit, match="no script"):
+        main([str(tmp_path / "missing.py")])
+
+
+def test_all_of_the_above_on_transformers_4():
+    """But for what the version of transformers plays little part in, and takes long."""
+    folder = Path(sys.prefix) / "transformers-4"
+    path = os.pathsep.join(map(str, (folder, ROOT / "tests")))
+    script = (
+        "import sys, pytest, transformers; assert transformers.__version__ < '5'; sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    selection = "not transformers_4 and not torchrun and not accelerate_loop"
+    assert " passed" in run_python(
+        "-c",
+        script,
+        __file__,
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        selection,
+        PYTHONPATH=path,
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+    )

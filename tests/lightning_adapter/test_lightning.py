@@ -1,0 +1,222 @@
+import dataclasses
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.cli import LightningCLI, OptimizerCallable
+from torch import nn
+
+import leanadam
+from leanadam_lightning import SwapScheduler, configure_optimizers
+from support.lightning_runs import batches, make_module, make_network, make_trainer
+from support.training import assert_same, snapshot
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+@pytest.mark.parametrize("name", leanadam.VARIANTS)
+@pytest.mark.parametrize(("package", "precision"), [(lightning, "bf16-true"), (pytorch_lightning, "bf16-mixed")])
+def test_each_name_trains_and_resumes_exactly(tmp_path, name, package, precision):
+    def fit(ckpt_path=None, callbacks=(), **options):
+        settings = {"precision": precision, "accumulate_grad_batches": 3, "gradient_clip_val": 0.1}
+        trainer = make_trainer(package, callbacks=list(callbacks), **settings | options)
+        module = make_module(name, package, lr=0.01, warmup_steps=2, schedule="cosine", total_steps=6)
+        trainer.fit(module, batches(), ckpt_path=ckpt_path)
+        return trainer
+
+    fit(max_epochs=1).save_checkpoint(tmp_path / "half.ckpt")
+    (unbroken,), (resumed,) = fit().optimizers, fit(tmp_path / "half.ckpt", [SwapScheduler()]).optimizers
+    assert type(unbroken) is leanadam.VARIANTS[name].config.optimizer_class
+    assert {entry["step"].item() for entry in resumed.state_dict()["state"].values()} == {6}
+    assert_same(snapshot(resumed), snapshot(unbroken))
+
+
+def test_accumulation_and_clipping_equal_a_plain_loop_with_torch():
+    module, network = make_module("lean_adamw", lr=0.01, weight_decay=0), make_network()
+    make_trainer(max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=0.1).fit(module, batches())
+    optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
+    for index, batch in enumerate(batches()):
+        ((network(batch) - batch).square().mean() / 2).backward()
+        if index % 2:
+            assert nn.utils.clip_grad_norm_(network.parameters(), 0.1) > 0.1
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(module.network.state_dict(), network.state_dict())
+
+
+def test_groups_exempt_biases_and_norms_and_hold_each_trainable_weight_once():
+    model = nn.ModuleDict(
+        {
+            "words": nn.Embedding(8, 8),
+            "frozen": nn.Linear(8, 8),
+            "mix": nn.Linear(8, 8),
+            "norm": nn.LayerNorm((2, 4)),
+            "head": nn.Linear(8, 8, bias=False),
+        }
+    )
+    model.frozen.requires_grad_(False)
+    model.head.weight = model.words.weight
+    names = {param: name for name, param in model.named_parameters()}
+
+    def groups(**options):
+        optimizer = configure_optimizers(model, leanadam.AdamW4bitConfig(weight_decay=0.1), **options)["optimizer"]
+        return [
+            (group["weight_decay"], [names[param] for param in group["params"]]) for group in optimizer.param_groups
+        ]
+
+    exempt = ["mix.bias", "norm.weight", "norm.bias"]
+    assert groups() == [(0.1, ["words.weight", "mix.weight"]), (0, exempt)]
+    assert groups(no_decay="head", weight_decay="0.2") == [(0.2, ["mix.weight"]), (0, ["words.weight", *exempt])]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"warmup_ratio": 0.5}, [1 / 3, 2 / 3, 1, 1, 1, 1]),
+        ({"warmup_steps": 2, "schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"schedule": "Cosine"}, [1, 0.933, 0.75, 0.5, 0.25, 0.067]),
+    ],
+)
+def test_the_schedule_is_sized_from_the_trainer(options, expected):
+    rates, module = [], make_module(lr=1.0, **options)
+    module.on_before_optimizer_step = lambda optimizer: rates.append(optimizer.param_groups[0]["lr"])
+    make_trainer(accumulate_grad_batches=3).fit(module, batches())
+    assert rates == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"optimizer": "adamw8bit"}, "Did you mean 'adamw_8bit'"),
+        ({"learning_rate": 1}, "no option 'learning_rate'"),
+        ({"warmup_ratio": 0.1}, "pass total_steps"),
+        ({"warmup_steps": 0.1}, "warmup_ratio"),
+        ({"warmup_steps": 1, "warmup_ratio": 0.1}, "not both"),
+        ({"schedule": "step"}, "cosine"),
+        ({"no_decay": ["embed"]}, "no parameter's name"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        configure_optimizers(make_network(), **arguments)
+
+
+class TwoOptimizers(lightning.LightningModule):
+    def __init__(self, config=leanadam.AdamWSwapConfig(state="int8")):  # noqa: B008
+        super().__init__()
+        self.save_hyperparameters()
+        self.first, self.second = make_network(), make_network()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        for network, optimizer in zip((self.first, self.second), self.optimizers(), strict=True):
+            with self.toggled_optimizer(optimizer):
+                self.manual_backward(network(batch).square().mean())
+                optimizer.clip_grad_norm_(0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [configure_optimizers(self.first, self.hparams.config), configure_optimizers(self.second, "adamw_4bit")]
+
+
+def test_manual_optimisation_with_two_optimizers_equals_a_plain_loop(tmp_path):
+    half, whole = make_trainer(max_epochs=1), make_trainer(callbacks=[SwapScheduler(0.5)])
+    half.fit(TwoOptimizers(), batches())
+    half.save_checkpoint(tmp_path / "half.ckpt")
+    whole.fit(TwoOptimizers(), batches(), ckpt_path=tmp_path / "half.ckpt", weights_only=True)
+    for trained, choice in zip(whole.optimizers, (leanadam.AdamWSwapConfig(state="int8"), "adamw_4bit"), strict=True):
+        network = make_network()
+        optimizer = configure_optimizers(network, choice)["optimizer"]
+        for batch in [*batches()] * 2:
+            network(batch).square().mean().backward()
+            optimizer.clip_grad_norm_(0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_same(snapshot(trained), snapshot(optimizer))
+
+
+@pytest.mark.parametrize("name", ["adamw_8bit", "cpu_adam"])
+def test_fabric_resumes_exactly(tmp_path, name):
+    def run(first):
+        fabric = lightning.Fabric(accelerator="cpu", precision="bf16-true")
+        network = make_network()
+        network, optimizer = fabric.setup(network, configure_optimizers(network, name)["optimizer"])
+        state = {"network": network, "optimizer": optimizer}
+        if first:
+            fabric.load(tmp_path / "half.ckpt", state)
+        for index, batch in list(enumerate(batches()))[first:]:
+            if index == 4 and not first:
+                fabric.save(tmp_path / "half.ckpt", state)
+            fabric.backward(network(batch).square().mean())
+            fabric.clip_gradients(network, optimizer, max_norm=0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer.memory().allocated
+        return snapshot(optimizer)
+
+    assert_same(run(0), run(4))
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = make_network()
+
+    def training_step(self, batch):
+        return self.network(batch).square().mean()
+
+    def train_dataloader(self):
+        return batches(2)
+
+
+class WithCallable(Plain):
+    def __init__(self, optimizer: OptimizerCallable):
+        super().__init__()
+        self.make_optimizer = optimizer
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+class WithConfig(Plain):
+    def __init__(self, optimizer: leanadam.Config):
+        super().__init__()
+        self.config = optimizer
+
+    def configure_optimizers(self):
+        return configure_optimizers(self, self.config)
+
+
+YAML = """
+trainer:
+  max_epochs: 1
+  accelerator: cpu
+  logger: false
+  enable_checkpointing: false
+  callbacks:
+    - class_path: leanadam_lightning.SwapScheduler
+      init_args: {prefetch_at: 0.5}
+
+%s
+    class_path: leanadam.%s
+    init_args: {lr: 1e-2, betas: [0.8, 0.9], weights: kahan, amsgrad: true}
+"""
+
+
+@pytest.mark.parametrize("name", leanadam.VARIANTS)
+@pytest.mark.parametrize("module", [Plain, WithCallable, WithConfig])
+def test_lightning_cli_builds_each_variant_from_yaml_saved_on_windows(tmp_path, monkeypatch, name, module):
+    config = leanadam.VARIANTS[name].config
+    key = "optimizer:" if module is Plain else "model:\n  optimizer:"
+    text = YAML % (key, (config if module is WithConfig else config.optimizer_class).__name__)
+    (tmp_path / "run.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    monkeypatch.chdir(tmp_path)
+    cli = LightningCLI(module, args=["fit", "--config", "run.yaml"], auto_configure_optimizers=module is Plain)
+    (optimizer,) = cli.trainer.optimizers
+    expected = dataclasses.replace(config(), lr=0.01, betas=(0.8, 0.9), weights="kahan", amsgrad=True).build(
+        [torch.zeros(1)]
+    )
+    assert (type(optimizer), optimizer.defaults) == (type(expected), expected.defaults)
+    assert optimizer.memory().allocated
