@@ -16,6 +16,8 @@ Factory = Callable[..., torch.optim.Optimizer]
 
 _LAYER = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
 GPT2_SHAPES = [(50257, 768), (1024, 768), *_LAYER * 12, (768,), (768,)]
+_LLAMA_LAYER = [*[(2048, 2048), (512, 2048), (8192, 2048), (2048,)] * 2, (2048, 8192)]
+LLAMA_1B_SHAPES = [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)]
 LORA_SHAPES = [(8, 1024), (1024, 8)] * 1000
 
 
@@ -46,12 +48,13 @@ LOW_BIT_PEERS = {
 }
 
 
-def make_params(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[torch.Tensor]:
+def make_params(shapes: list[tuple[int, ...]], dtype: torch.dtype, device: str = "cpu") -> list[torch.Tensor]:
     """With gradients whose scale differs by column, as real ones do."""
     params: list[torch.Tensor] = []
     for shape in shapes:
-        param = torch.nn.Parameter(torch.empty(shape).normal_(0, 0.02).to(dtype))
-        param.grad = torch.randn(shape).mul_(torch.randn(shape[-1]).mul(0.5).exp() * 1e-3).to(dtype)
+        param = torch.nn.Parameter(torch.empty(shape, device=device).normal_(0, 0.02).to(dtype))
+        columns = torch.randn(shape[-1], device=device).mul(0.5).exp() * 1e-3
+        param.grad = torch.randn(shape, device=device).mul_(columns).to(dtype)
         params.append(param)
     return params
 

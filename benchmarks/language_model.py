@@ -1,4 +1,4 @@
-"""The small language model that the fidelity and training benchmarks use, and its data."""
+"""The small language model that the fidelity and memory benchmarks train, and its data."""
 
 from __future__ import annotations
 
@@ -13,11 +13,15 @@ import transformers
 VOCABULARY, BATCH, SEQUENCE = 2048, 8, 64
 
 
-def read_words(path: Path | None) -> torch.Tensor:
-    """The text as ids of its commonest words, and 0 for the rest. With no path, Python's reference manual."""
-    words = (path.read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())).split()
-    ids = {word: rank for rank, (word, _) in enumerate(collections.Counter(words).most_common(VOCABULARY - 1), 1)}
-    return torch.tensor([ids.get(word, 0) for word in words])
+def read_words(path: Path | None, vocabulary_of: Path | None = None) -> torch.Tensor:
+    """The text as ids of the commonest words, and 0 for the rest. With no path, Python's reference manual."""
+
+    def words_in(file: Path | None) -> list[str]:
+        return (file.read_text(encoding="utf-8-sig") if file else "\n".join(topics.values())).split()
+
+    commonest = collections.Counter(words_in(vocabulary_of or path)).most_common(VOCABULARY - 1)
+    ids = {word: rank for rank, (word, _) in enumerate(commonest, 1)}
+    return torch.tensor([ids.get(word, 0) for word in words_in(path)])
 
 
 def make_model(seed: int) -> Any:

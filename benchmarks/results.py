@@ -34,6 +34,8 @@ def report(name: str, rows: Sequence[dict[str, Any]], keep: bool = True) -> None
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
     if isinstance(value, dict):
         return f"{_cell(value['median'])} ({_cell(value['p10'])} to {_cell(value['p90'])})"
     return (f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)

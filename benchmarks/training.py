@@ -1,62 +1,66 @@
-"""Whether fidelity shows in training: held-out loss minus fp32 AdamW's, from the same seed and batches."""
+"""A small Llama from scratch: held-out loss under each state format, and under the peers, minus fp32 AdamW's."""
 
 from __future__ import annotations
 
-import argparse
-import statistics
-from pathlib import Path
+import functools
 from typing import Any
 
 import torch
+import transformers
 
+import leanadam
 from benchmarks.contenders import LOW_BIT_PEERS, TORCH, Factory, ours
-from benchmarks.language_model import SEQUENCE, backward, make_model, read_words
+from benchmarks.language_model import SEQUENCE, VOCABULARY, backward, read_words
+from benchmarks.paired import REFERENCE, compare, parse_arguments, warm_up_and_decay
 from benchmarks.results import report
 
-STEPS, WARM_UP = 600, 30
+_HELD_OUT_ROWS = 1024
+
+
+def with_fp32_embedding(state: Any) -> Factory:
+    def build(params: Any, **options: Any) -> torch.optim.Optimizer:
+        embedding, *others = params
+        return leanadam.AdamW([embedding, *others], state=state, state_overrides={embedding: "fp32"}, **options)
+
+    return build
+
+
 CONTENDERS = {
-    **{state: ours(state=state) for state in ("int8", "fp8", "int4")},
-    "torchao 4-bit": LOW_BIT_PEERS["torchao 4-bit"],
+    REFERENCE: TORCH,
+    **{state: ours(state=state) for state in ("fp32", "bf16", "fp16", "int8", "fp8", "int4")},
+    **{f"{state}, fp32 embedding state": with_fp32_embedding(state) for state in ("int8", "int4")},
+    **LOW_BIT_PEERS,
 }
 
 
-def held_out_loss(build: Factory, ids: torch.Tensor, beta2: float, seed: int, lr: float = 3e-3) -> float:
-    """Trains on the first nine tenths of the text, and evaluates on the rest."""
-    train, held_out = ids.tensor_split([len(ids) * 9 // 10])
-    model, generator = make_model(seed), torch.Generator().manual_seed(seed)
-    optimizer = build(model.parameters(), lr=lr, betas=(0.9, beta2), weight_decay=0.01)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / STEPS))
-    for _ in range(STEPS):
-        backward(model, train, generator)
+def held_out_loss(texts: list[torch.Tensor], steps: int, beta2: float, name: str, seed: int) -> float:
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4
+    )
+    model, generator = transformers.LlamaForCausalLM(config), torch.Generator().manual_seed(seed)
+    optimizer = CONTENDERS[name](model.parameters(), lr=1e-3, betas=(0.9, beta2), weight_decay=0.1)
+    schedule = warm_up_and_decay(optimizer, steps)
+    for _ in range(steps):
+        backward(model, texts[0], generator)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-    rows = held_out[: len(held_out) // SEQUENCE * SEQUENCE].view(-1, SEQUENCE)
+    batches = texts[1].unfold(0, SEQUENCE, SEQUENCE)[:_HELD_OUT_ROWS].split(32)
     with torch.no_grad():
-        return float(model(rows, labels=rows).loss)
+        return sum(float(model(rows, labels=rows).loss) for rows in batches) / len(batches)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="WikiText-2's validation split, for the published figures")
-    parser.add_argument("--seeds", type=int, default=4, help="at least 2")
-    args = parser.parse_args()
-    ids, seeds = read_words(args.text), range(max(args.seeds, 2))
-    rows: list[dict[str, Any]] = []
-    for beta2 in (0.999, 0.95):
-        baseline = [held_out_loss(TORCH, ids, beta2, seed) for seed in seeds]
-        for name, build in CONTENDERS.items():
-            print(f"beta2 {beta2}, {name}", flush=True)
-            excess = [held_out_loss(build, ids, beta2, seed) - baseline[seed] for seed in seeds]
-            rows.append(
-                {
-                    "beta2": beta2,
-                    "optimizer": name,
-                    "excess loss": statistics.mean(excess),
-                    "standard error": statistics.stdev(excess) / len(excess) ** 0.5,
-                    "fp32's loss": statistics.mean(baseline),
-                }
-            )
-    report("training", rows, keep=args.text is not None)
+    args = parse_arguments(__doc__, seeds=5, steps=600)
+    train = args.wikitext / "valid.txt"
+    texts = [read_words(train), read_words(args.wikitext / "test.txt", vocabulary_of=train)]
+    rows = [
+        {"beta2": beta2, **row}
+        for beta2 in (0.999, 0.95)
+        for row in compare(CONTENDERS, args.seeds, functools.partial(held_out_loss, texts, args.steps, beta2))
+    ]
+    report("training", rows, args.keep)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ struct Job {
   bool amsgrad, moves_weights;
   int64_t size, columns, blocks_per_row, strips_per_row;
   int block_size, strip_size;
-  uint64_t seed, stream, step, first;
+  uint64_t seed, stream, step, first, row_gap;
   Coefficients coefficients;
 };
 

@@ -13,7 +13,7 @@ struct Request {
   Tensor state[kMostStateTensors + 1];               // the format's tensors, then the weight mode's
   std::vector<Tensor> pages[kMostStateTensors + 1];  // in place of those that are lists
   int state_count, format, mode, amsgrad, block_size, moves_weights;
-  long long columns, seed, stream, step, first;
+  long long columns, seed, stream, step, first, row_gap;
   Coefficients coefficients;
 };
 
@@ -50,8 +50,8 @@ inline Job make_job(const Kernel& kernel, const Request& request) {
   require(!job.format->has_blocks ||
               (job.block_size > 0 && job.block_size <= kLargestBlock && job.block_size % kSmallestBlock == 0),
           "the block size", "out of range");
-  job.columns =
-      request.columns % job.block_size ? request.columns : job.size;  // with no short blocks, rows don't matter
+  // With no short blocks and no gaps, rows don't matter.
+  job.columns = request.columns % job.block_size || request.row_gap ? request.columns : job.size;
   job.blocks_per_row = ceil_div(job.columns, job.block_size);
   job.strip_size = std::max(job.format->strip_size / job.block_size, 1) * job.block_size;
   job.strips_per_row = ceil_div(job.columns, job.strip_size);
@@ -70,6 +70,7 @@ inline Job make_job(const Kernel& kernel, const Request& request) {
   job.amsgrad = request.amsgrad;
   job.moves_weights = request.moves_weights;
   job.seed = request.seed, job.stream = request.stream, job.step = request.step, job.first = request.first;
+  job.row_gap = request.row_gap;
   job.coefficients = request.coefficients;
   return job;
 }

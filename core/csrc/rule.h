@@ -101,11 +101,12 @@ void update_strips(const Job& job, int64_t first, int64_t stop) {
   int64_t row = first / job.strips_per_row, in_row = first % job.strips_per_row;
   for (int64_t index = first; index < stop; ++index) {
     const int64_t column = in_row * job.strip_size, start = row * job.columns + column;
+    const uint64_t in_stream = job.first + start + row * job.row_gap;
     Strip strip{.start = start,
                 .first_block = row * job.blocks_per_row + in_row * blocks_per_strip,
                 .size = int(least<int64_t>(job.strip_size, job.columns - column)),
-                .first = job.first + start,
-                .by_fours = (job.first + start) % kFour == 0 && (job.block_size == 1 || job.block_size % kFour == 0),
+                .first = in_stream,
+                .by_fours = in_stream % kFour == 0 && (job.block_size == 1 || job.block_size % kFour == 0),
                 .weight_key = weight_key,
                 .exp_avg = scratch.exp_avg,
                 .exp_avg_sq = scratch.exp_avg_sq,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
 import operator
@@ -29,10 +30,10 @@ def one_of(option: str, value: object, valid: Iterable[str]) -> str:
 def number(option: str, value: Any, least: float = 0.0, below: float = math.inf) -> float:
     if isinstance(value, Tensor) and value.numel() != 1:
         raise ValueError(f"Invalid {option}: a tensor must hold one element, not {value.numel()}.")
-    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__") or _is_unreadable(value):
         hint = " YAML reads 1e-4 as text: write 1.0e-4, or use a config's parse()." if isinstance(value, str) else ""
         raise ValueError(f"Invalid {option}: {value!r} is not a number.{hint}")
-    result = float(value)
+    result = math.inf if isinstance(value, int) and value.bit_length() > 1000 else float(value)
     if not (math.isfinite(result) and least <= result < below):
         bounds = ("" if least == -math.inf else f", at least {least:g}") + (
             "" if below == math.inf else f" and below {below:g}"
@@ -42,15 +43,20 @@ def number(option: str, value: Any, least: float = 0.0, below: float = math.inf)
 
 
 def integer(option: str, value: Any, least: int, greatest: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= greatest:
-        raise ValueError(f"Invalid {option}: {value!r}. It must be an integer from {least} to {greatest}.")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and not _is_unreadable(value) and least <= operator.index(value) <= greatest:
+            return operator.index(value)
+    raise ValueError(f"Invalid {option}: {value!r}. It must be an integer from {least} to {greatest}.")
 
 
 def flag(option: str, value: object) -> bool:
-    if value not in (True, False):
+    if getattr(value, "ndim", 0) or _is_unreadable(value) or value not in (True, False):
         raise ValueError(f"Invalid {option}: {value!r}. It must be True or False.")
     return bool(value)
+
+
+def _is_unreadable(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_meta or value.is_complex())
 
 
 def readable_size(size: float) -> str:

@@ -8,7 +8,7 @@ that the mean and the variance of rounding errors depend on, and a kernel pays o
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,12 +41,25 @@ def _absorb(key: int, value: _Word) -> _Word:
     return _fold(mixed, 31)
 
 
-class Noise:
-    """The random bits of `count` consecutive elements at one step."""
+def stream_key(seed: int, stream: int, step: int) -> int:
+    return _absorb(_absorb(_absorb(0, seed), stream), step)
 
-    def __init__(self, seed: int, stream: int, step: int, first: int, count: int, device: torch.device) -> None:
-        self._key = _absorb(_absorb(_absorb(0, seed), stream), step)
-        self._first, self._count, self._device = first, count, device
+
+class Indices(NamedTuple):
+    """Rows of consecutive elements, with `gap` others between two rows."""
+
+    first: int
+    rows: int
+    columns: int
+    gap: int
+
+
+class Noise:
+    """The random bits of some elements at one step."""
+
+    def __init__(self, seed: int, stream: int, step: int, indices: Indices, device: torch.device) -> None:
+        self._key = stream_key(seed, stream, step)
+        self._indices, self._device = indices, device
 
     def for_weight(self) -> Tensor:
         return self._draw(use=0, bits=16)
@@ -58,8 +71,17 @@ class Noise:
         return self._draw(use=2, bits=23)
 
     def _draw(self, use: int, bits: int) -> Tensor:
-        runs = torch.arange(self._first // RUN, -(-(self._first + self._count) // RUN), device=self._device)
-        hashes = _absorb(_absorb(self._key, use), runs).unsqueeze(1)
-        offset, slope = (hashes & 0xFFFFFF).int(), ((hashes >> 32) & 0xFFFFFF).int()
-        words = offset + torch.arange(RUN, dtype=torch.int32, device=self._device) * slope
-        return words.view(-1)[self._first % RUN :][: self._count] & ((1 << bits) - 1)
+        first, rows, columns, gap = self._indices
+        if gap:
+            starts = first + torch.arange(rows, device=self._device).unsqueeze(1) * (columns + gap)
+            indices = (starts + torch.arange(columns, device=self._device)).view(-1)
+            words = self._words(use, indices >> 8, (indices & (RUN - 1)).int())
+        else:
+            runs = torch.arange(first // RUN, -(-(first + rows * columns) // RUN), device=self._device)
+            words = self._words(use, runs.unsqueeze(1), torch.arange(RUN, dtype=torch.int32, device=self._device))
+            words = words.view(-1)[first % RUN :][: rows * columns]
+        return words & ((1 << bits) - 1)
+
+    def _words(self, use: int, runs: Tensor, places: Tensor) -> Tensor:
+        hashes = _absorb(_absorb(self._key, use), runs)
+        return (hashes & 0xFFFFFF).int() + places * ((hashes >> 32) & 0xFFFFFF).int()

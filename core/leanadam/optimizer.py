@@ -260,7 +260,7 @@ class Adam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a checkpoint of leanadam's or of torch's Adam, converting it to this optimizer's formats.
+        """Loads a checkpoint of leanadam's or of another library's Adam, converting it to this optimizer's formats.
 
         Hyperparameters and `seed` come from the checkpoint. If it is refused, the optimizer stays as it was.
         """

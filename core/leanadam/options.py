@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -93,7 +93,12 @@ def refuse_unsupported(capturable: object, differentiable: object) -> None:
 
 
 def _betas(betas: Any) -> tuple[float, float]:
-    if isinstance(betas, str) or not hasattr(betas, "__len__") or len(betas) != 2:
+    if (
+        isinstance(betas, str | Mapping | Set)
+        or not hasattr(betas, "__len__")
+        or getattr(betas, "ndim", 1) != 1
+        or len(betas) != 2
+    ):
         raise ValueError(f"Invalid betas: {betas!r}. Give two numbers, such as (0.9, 0.999).")
     return (
         number("beta parameter at index 0", betas[0], below=1.0),

@@ -58,6 +58,10 @@ class Plan:
         return tuple(spec.name for spec in self.moment_specs if spec.per is Per.PAGE)
 
     @cached_property
+    def has_scales(self) -> bool:
+        return any(spec.per is Per.BLOCK for spec in self.moment_specs)
+
+    @cached_property
     def specs(self) -> tuple[TensorSpec, ...]:
         return self.moment_specs + self.weights.specs
 
@@ -72,7 +76,7 @@ class Plan:
         return self.format.id, self.weights.id, self.amsgrad, self.block_size
 
     def layout(self, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Layout:
-        by_row = self.block_size > 1 and not self.paged and math.prod(shape[1:]) >= _SHORTEST_ROW
+        by_row = self.has_scales and math.prod(shape[1:]) >= _SHORTEST_ROW
         return _shared_layout(local_shape, self.block_size, by_row)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
+
+from leanadam.layout import Layout
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -25,27 +28,60 @@ class Shard(NamedTuple):
 
     shape: tuple[int, ...]
     local_shape: tuple[int, ...]
-    first: int
-    """Where its elements start in the random stream: their global index if only rows are split."""
+    offsets: tuple[int, ...]
+    splits: tuple[int, ...]
+    """How many parts each dimension is split into."""
     distributed: bool
-    splits_rows: bool
-    """Whether a row's elements lie on several ranks."""
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> Shard:
+        return cls(shape, shape, (0,) * len(shape), (1,) * len(shape), False)
+
+    @property
+    def first_column(self) -> int:
+        return self.offsets[1] * math.prod(self.shape[2:]) if len(self.shape) > 1 else 0
+
+    def keeps_blocks(self, layout: Layout) -> bool:
+        """Whether every rank's blocks are those of the whole tensor, so that their scales shard as it does."""
+        if layout.block_size == 1 or not layout.by_row:
+            return layout.block_size == 1
+        parts = math.prod(self.splits[1:])
+        even = parts == self.splits[1] and self.shape[1] % parts == 0
+        return parts == 1 or (even and math.prod(self.shape[1:]) // parts % layout.block_size == 0)
+
+    def has_global_index(self, layout: Layout) -> bool:
+        """Whether its elements can get the random bits that they would get in the whole tensor."""
+        return math.prod(self.splits[2 if layout.by_row else 1 :]) == 1
+
+    def origin(self, layout: Layout) -> tuple[int, int]:
+        """Its first element's index in the random stream, and how many indices lie between two of its rows."""
+        if not self.distributed or not self.shape:
+            return 0, 0
+        if self.has_global_index(layout):
+            row = math.prod(self.shape[1:])
+            return self.offsets[0] * row + self.first_column, row - math.prod(self.local_shape[1:])
+        # The shards laid end to end, so that no two share random bits.
+        ahead = (math.prod(self.local_shape[:dim] + self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+        return sum(map(operator.mul, self.offsets, ahead)), 0
 
 
 def shard_of(param: Tensor) -> Shard:
     shape = tuple(param.shape)
+    if getattr(param, "_fsdp_flattened", False):
+        raise RuntimeError(
+            "it belongs to FullyShardedDataParallel (FSDP1), whose flat shards could not be saved: use FSDP2, which is "
+            "torch.distributed.fsdp.fully_shard, or fsdp_version=2 in accelerate and the HF Trainer"
+        )
     if not is_distributed(param):
-        return Shard(shape, shape, 0, False, False)
+        return Shard.whole(shape)
     if any(placement.is_partial() for placement in param.placements):
         raise ValueError("a DTensor parameter with a Partial placement can't be trained: redistribute it first")
-    local_shape = tuple(local(param).shape)
-    offsets = param.__create_chunk_list__()[0].offsets
-    # The shards laid end to end, so that no two share random bits.
-    first = sum(
-        math.prod(local_shape[:dim]) * offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(offsets)
-    )
-    splits_rows = any(getattr(placement, "dim", 0) != 0 for placement in param.placements)
-    return Shard(shape, local_shape, first, True, splits_rows)
+    splits = [1] * len(shape)
+    for placement, parts in zip(param.placements, param.device_mesh.shape, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            splits[dim] *= parts
+    offsets = tuple(param.__create_chunk_list__()[0].offsets)
+    return Shard(shape, tuple(local(param).shape), offsets, tuple(splits), True)
 
 
 def local(tensor: Tensor, like: Tensor | None = None) -> Tensor:

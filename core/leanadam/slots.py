@@ -19,6 +19,7 @@ from torch import Tensor
 from leanadam.backends import Backend, Backends
 from leanadam.checkpoint.convert import convert
 from leanadam.checkpoint.entries import marks, read_entry
+from leanadam.checkpoint.sources import Source
 from leanadam.formats import FORMATS
 from leanadam.layout import Layout, TensorSpec
 from leanadam.options import GroupOptions, read_group
@@ -84,6 +85,7 @@ class Slot:
     offloaded: tuple[str, ...]
     subclass: bool
     stream: int
+    origin: tuple[int, int]
     # The memory of the entry's `step`. Counting through the tensor would cost more than a small parameter's update.
     counter: array[int] = field(default_factory=lambda: array("q", [0]))
     # The `step` tensors of the state dicts that share this state, which tell whether any of those is still held.
@@ -113,7 +115,7 @@ class Slot:
     def stored(self, entry: Mapping[str, Any], seed: int) -> Stored:
         if self.offloaded:
             entry = {spec.name: unwrapped(entry[spec.name]) for spec in self.plan.specs}
-        return Stored(self.plan, self.layout, entry, seed, self.stream, self.counter[0], self.shard.first)
+        return Stored(self.plan, self.layout, entry, seed, self.stream, self.counter[0], *self.origin)
 
 
 def _unchecking(write: Callable[..., Any]) -> Any:
@@ -145,7 +147,7 @@ class Intake(NamedTuple):
     """A slot that has passed every check, with the state that it will start from. Nothing has changed yet."""
 
     slot: Slot
-    source: Stored | None
+    source: Source | None
 
 
 class Slots:
@@ -196,7 +198,7 @@ class Slots:
                 tensors = self._placement.allocate(slot.need)
             slot.counter[0] = source.step if source else 0
             stored = Stored(
-                slot.plan, slot.layout, tensors, member.options.seed, slot.stream, slot.counter[0], slot.shard.first
+                slot.plan, slot.layout, tensors, member.options.seed, slot.stream, slot.counter[0], *slot.origin
             )
             if source is not None and tensors is not source.tensors:
                 convert(source, stored, local(member.param))
@@ -213,7 +215,8 @@ class Slots:
         if source is None:
             return None
         own = _addresses(live) if live else set()
-        if self._can_keep(source, slot) and (not copy or _addresses(source) == own):
+        shared = _addresses(source) if isinstance(source, Stored) else set()
+        if isinstance(source, Stored) and self._can_keep(source, slot) and (not copy or shared == own):
             slot.exports = old.exports if old else []
             return source.tensors
         # Offloaded state is taken in one piece, so it could not make way for new state a parameter at a time. It is
@@ -221,7 +224,7 @@ class Slots:
         in_one_piece = slot.offloaded or self._placement.tier(slot.plan.specs[0], slot.device) == "disk"
         if copy and in_one_piece and old and live and self._can_keep(live, slot):
             is_held = any(export() is not None for export in old.exports)
-            if not is_held or own & _addresses(source):
+            if not is_held or own & shared:
                 return {spec.name: live.tensors[spec.name] for spec in slot.plan.specs}
         return None
 
@@ -235,7 +238,7 @@ class Slots:
             self.admit(arrivals, state)
         return [(member, slot, slot.stored(state[member.param], member.options.seed)) for member, slot in slots]
 
-    def _intake(self, member: Member, shard: Shard, source: Stored | None, before: Storage | None = None) -> Intake:
+    def _intake(self, member: Member, shard: Shard, source: Source | None, before: Storage | None = None) -> Intake:
         param, storage = member.param, member.options.storage
         if param.dtype not in PARAMETER_DTYPES:
             raise RuntimeError(f"{param.dtype} parameters are not supported: use torch.optim for this one")
@@ -243,24 +246,25 @@ class Slots:
             raise RuntimeError("a sparse or meta parameter can't be updated: give it dense storage first")
         # "auto" goes on with the mode that the state was written in, unless the group has just been set to "auto".
         automatic = self._placement.automatic_weights
-        if source is not None and source.plan.weights is not WIDE and (before is None or before.weights is None):
-            automatic = source.plan.weights
+        if source is not None and source.weights is not WIDE and (before is None or before.weights is None):
+            automatic = source.weights
         state_format = FORMATS[self.overrides.get(member.position, storage.format.name)]
         state_format.refuse(member.options.hyperparameters.betas[0])
         plan = make_plan(storage._replace(format=state_format), shard.shape, param.dtype, automatic)
         self._placement.refuse(plan)
-        subclass = is_subclass(local(param))
+        subclass, layout = is_subclass(local(param)), plan.layout(shard.shape, shard.local_shape)
         slot = Slot(
             storage=storage,
             dtype=param.dtype,
             device=param.device,
             shard=shard,
             plan=plan,
-            layout=plan.layout(shard.shape, shard.local_shape),
+            layout=layout,
             backend=self._backends.choose(self._placement.updates_on(param.device), param.dtype, subclass),
             offloaded=tuple(spec.name for spec in plan.specs if self._is_offloaded(spec, param.device)),
             subclass=subclass,
             stream=source.stream if source else self._new_stream(member),
+            origin=shard.origin(layout),
         )
         return Intake(slot, source)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from leanadam import rules
 from leanadam.backends import Backend, Backends, Work
+from leanadam.callers import called_by
 from leanadam.norms import gradient_norm, root_mean_squares
 from leanadam.options import GroupOptions, read_group, refuse_misplaced
 from leanadam.placement import PLACEMENTS, Settings
@@ -75,6 +76,7 @@ class Stepper:
         roster = self._roster
         if roster is None or not roster.is_current(groups, options, state):
             self._roster = None
+            self._refuse_sums_over_partitions(options)
             roster = Roster(groups, options, state, self.slots)
         params, grads, slots, group_numbers = roster.params, roster.grads(), roster.slots, roster.group_numbers
 
@@ -119,6 +121,15 @@ class Stepper:
                 started.add(device)
                 states = [roster.slots[i].stored(state[roster.params[i]], seed=0) for i in batch]
                 self.placement.prefetch(device, states)
+
+    def _refuse_sums_over_partitions(self, options: Sequence[GroupOptions]) -> None:
+        """DeepSpeed swaps the parameters of an optimizer that exists already for flat partitions of the model."""
+        if not called_by("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"):
+            return
+        if any(each.hyperparameters.rule == "rms_scaled" for each in options):
+            raise RuntimeError("AdamWScale needs whole tensors, and DeepSpeed's ZeRO flattens them: use FSDP2.")
+        if self._max_grad_norm is not None and self._process_group is None:
+            raise RuntimeError("max_grad_norm would see one of DeepSpeed's partitions: use its gradient_clipping.")
 
     def _rms_of_scaled(self, roster: Roster, options: Sequence[GroupOptions]) -> dict[int, float]:
         scaled = [each.hyperparameters.rule == "rms_scaled" for each in options]

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from leanadam.formats import StateTile
 from leanadam.layout import Layout, Per, Tile
-from leanadam.noise import Noise
+from leanadam.noise import Indices, Noise
 from leanadam.plan import Plan
 from leanadam.rules import Moments
 from leanadam.strided import read_range
+from leanadam.weights import WeightMode
 
 TILE = 2**17
 """Elements that torch operations take at a time. Their temporaries then stay within some tens of megabytes."""
@@ -68,6 +69,16 @@ class Stored(NamedTuple):
     """The steps taken so far."""
     first: int
     """The index of its first element in the random stream."""
+    row_gap: int
+    """The indices between one of its rows and the next, which belong to other ranks."""
+
+    @property
+    def weights(self) -> WeightMode:
+        return self.plan.weights
+
+    @property
+    def amsgrad(self) -> bool:
+        return self.plan.amsgrad
 
     @property
     def device(self) -> torch.device:
@@ -84,14 +95,16 @@ class Stored(NamedTuple):
             for spec in self.plan.specs
         }
         layout = Layout((tile.size // tile.columns, tile.columns), self.layout.block_size, by_row=True)
-        return self._replace(layout=layout, tensors=tensors, first=self.first + tile.start)
+        first = self.first + tile.start + tile.start // self.layout.columns * self.row_gap
+        return self._replace(layout=layout, tensors=tensors, first=first)
 
     def with_page_lists(self) -> Stored:
         """With lists of its own for its pages."""
         return self._replace(tensors={**self.tensors, **{name: list(self.tensors[name]) for name in self.plan.paged}})
 
     def noise(self, device: torch.device | None = None) -> Noise:
-        return Noise(self.seed, self.stream, self.step, self.first, self.layout.size, device or self.device)
+        indices = Indices(self.first, self.layout.rows, self.layout.columns, self.row_gap)
+        return Noise(self.seed, self.stream, self.step, indices, device or self.device)
 
     def as_tile(self) -> StateTile:
         """What formats see of the result of `cut`."""

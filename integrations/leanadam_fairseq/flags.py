@@ -34,7 +34,7 @@ def dataclass_for(config: type[leanadam.Config]) -> type:
 
 def read(config: type[leanadam.Config], cfg: Any) -> leanadam.Config:
     options = {field.name: getattr(cfg, _RENAMED.get(field.name, field.name)) for field in _offered(config)}
-    return config.parse(options, lr=cfg.lr[0] if isinstance(cfg.lr, Iterable) else cfg.lr)
+    return config.parse(options, lr=next(iter(cfg.lr)) if isinstance(cfg.lr, Iterable) else cfg.lr)
 
 
 def _offered(config: type[leanadam.Config]) -> list[dataclasses.Field[Any]]:
@@ -42,5 +42,5 @@ def _offered(config: type[leanadam.Config]) -> list[dataclasses.Field[Any]]:
 
 
 def _kind(hint: Any, default: Any) -> Any:
-    """`Any` lets text through to the config's parser. As a `bool`, an option that is on would get a flag that means off."""
+    """`Any` lets text through to the config's parser. As a `bool`, one that is on would get a flag that means off."""
     return hint if hint in (int, float) or default is False else Any

@@ -21,9 +21,10 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
     def __init__(self, cfg: Any, params: Iterable[Tensor]) -> None:
         super().__init__(cfg)
         self._config = flags.read(self.config_class, cfg)
-        self._optimizer: Any = self._config.build(params)
+        optimizer: Any = self._config.build(params)
         # Or --memory-efficient-fp16 would put the checkpoint's own tensors in place of the loaded state.
-        self._optimizer.disable_mem_eff_fp16_loading_hack = True
+        optimizer.disable_mem_eff_fp16_loading_hack = True
+        self._optimizer = optimizer
         self._has_reported = False
 
     @property
@@ -60,7 +61,7 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
         return getattr(self._optimizer, "optim", self._optimizer)
 
     def _load_share(self, state_dict: dict[str, Any]) -> None:
-        """The wrapper's own loader would take the state to the device, and the saved `state` option over the new one."""
+        """The wrapper's own loader would take the state to the device, and prefer the saved `state` option."""
         (saved,), (whole,), (share,) = state_dict["param_groups"], self.param_groups, self._local.param_groups
         if len(saved["params"]) != len(whole["params"]):
             raise ValueError(f"The checkpoint has {len(saved['params'])} parameters, not {len(whole['params'])}.")

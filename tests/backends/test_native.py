@@ -20,7 +20,7 @@ def request(**changes):
     fields = {"weights": torch.ones(2, 300), "grad": torch.ones(2, 300), "first": codes, "second": codes.clone()}
     fields |= {"scales": torch.zeros(2, 2, 2, dtype=torch.int32), "format": 3, "mode": 0, "amsgrad": False}
     weights, grad, first, second, scales, *rest = (fields | {"block_size": 256, "columns": 300} | changes).values()
-    return weights, grad, (first, second, scales), *rest, 0, 0, 0, 0, (1, 0, 0.9, 0.1, 0.999, 0.03, 1e-8, 1, 0.1, True)
+    return weights, grad, (first, second, scales), *rest, *[0] * 5, (1, 0, 0.9, 0.1, 0.999, 0.03, 1e-8, 1, 0.1, True)
 
 
 def freed(tensor):

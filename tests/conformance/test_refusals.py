@@ -123,7 +123,10 @@ def changed_entry(**changes):
         (lambda checkpoint: checkpoint["state"].update({1: 5}), "not a dict"),
         (lambda checkpoint: checkpoint["state"].update({9: {}}), "in no group"),
         (lambda checkpoint: checkpoint["state"].update({1: {"step": 1, "state1": torch.zeros(1)}}), "bitsandbytes"),
-        (lambda checkpoint: checkpoint["param_groups"][0]["params"].pop(), r"\[2\] parameters.*\[3\]"),
+        (
+            lambda checkpoint: checkpoint["state"].pop(checkpoint["param_groups"][0]["params"].pop()),
+            r"\[2\] parameters.*\[3\]",
+        ),
         (lambda checkpoint: checkpoint["param_groups"][0].update(betas=(2, 2)), "beta"),
         (lambda checkpoint: checkpoint.update(torch.optim.SGD(make_params()).state_dict()), "not an Adam"),
         (lambda checkpoint: checkpoint.update(train(torch.optim.Adamax(make_params()), 1).state_dict()), "exp_inf"),

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import leanadam
+from leanadam import cli
 from leanadam.formats import FORMATS
 from support.fairseq_runs import fairseq, outcome, train
 from support.ranks import on_ranks
@@ -144,6 +145,19 @@ def test_a_run_goes_on_under_another_adam(data, tmp_path, monkeypatch, saver, re
     assert relative_error(resumed - start, unbroken - start) < 0.05
 
 
+def test_a_converted_checkpoint_goes_back_to_stock_adam(data, tmp_path):
+    train(data, tmp_path / "ours", "--optimizer adamw_8bit")
+    (tmp_path / "converted").mkdir()
+    name = "checkpoint_1_2.pt"
+    cli.main(["convert", str(tmp_path / "ours" / name), "--to", "torch", "-o", str(tmp_path / "converted" / name)])
+    train(data, tmp_path / "stock", "--optimizer adam", resume_from=tmp_path / "converted")
+    start, stock, ours = (
+        outcome(*place)["model"]["decoder.layers.0.fc1.weight"]
+        for place in ([tmp_path / "ours", name], [tmp_path / "stock"], [tmp_path / "ours"])
+    )
+    assert relative_error(stock - start, ours - start) < 0.05
+
+
 def test_a_run_of_another_kind_of_optimizer_is_still_refused(data, tmp_path):
     train(data, tmp_path / "first", "--optimizer sgd")
     with pytest.raises(AssertionError, match="--reset-optimizer"):
@@ -167,7 +181,8 @@ def two_ranks(data, folder):
     for name, flags in {
         "replicated": "--optimizer adamw_8bit",
         "sharded": "--optimizer adamw_8bit --zero-sharding os",
-        "sharded fp16": "--optimizer cpu_adam --fp16-adam-stats --zero-sharding os --memory-efficient-fp16 --fp16-init-scale 4",
+        "sharded fp16": "--optimizer cpu_adam --fp16-adam-stats --zero-sharding os "
+        "--memory-efficient-fp16 --fp16-init-scale 4",
     }.items():
         flags += " --ddp-backend legacy_ddp --distributed-backend gloo --clip-norm 0.1"
         train(data, folder / name, flags)

@@ -11,7 +11,7 @@ from transformers.training_args import OptimizerNames
 import leanadam
 import leanadam_hf
 from support.hf_runs import make_arguments, make_model, make_trainer, rows
-from support.training import ROOT, assert_same, run_python, snapshot
+from support.training import ROOT, assert_same, relative_error, run_python, snapshot
 
 
 @pytest.fixture
@@ -20,6 +20,23 @@ def registered(monkeypatch):
     leanadam_hf.register()
     yield
     leanadam_hf.unregister()
+
+
+def test_a_bitsandbytes_run_resumes_under_leanadam(tmp_path):
+    theirs = make_trainer(tmp_path / "a", optim="adamw_8bit", learning_rate=0.01)
+    theirs.train()
+    leanadam_hf.register()
+    try:
+        ours = make_trainer(tmp_path / "b", optim="adamw_8bit", learning_rate=0.01)
+        ours.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
+    finally:
+        leanadam_hf.unregister()
+    assert [type(each.optimizer.optimizer).__module__.split(".")[0] for each in (theirs, ours)] == [
+        "bitsandbytes",
+        "leanadam",
+    ]
+    start = type(ours.model).from_pretrained(tmp_path / "a/checkpoint-3").lm_head.weight
+    assert relative_error(ours.model.lm_head.weight - start, theirs.model.lm_head.weight - start) < 0.02
 
 
 @pytest.mark.usefixtures("registered")
@@ -215,8 +232,10 @@ torch.distributed.destroy_process_group()
 
 def test_an_unmodified_script_runs_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    flags = "--optim lean_adamw --optim_args state=int4 --max_steps 4 --save_steps 2 --use_cpu --ddp_backend gloo --report_to none"
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    launcher += " --local-addr 127.0.0.1"
+    flags = "--optim lean_adamw --optim_args state=int4 --max_steps 4 --save_steps 2 --use_cpu"
+    flags += " --ddp_backend gloo --report_to none"
     script = ("-m", "leanadam_hf", tmp_path / "train.py", "--output_dir", tmp_path)
     run_python(*launcher.split(), *script, *flags.split(), GLOO_SOCKET_IFNAME="lo")
     first, *others = (torch.load(tmp_path / f"{name}{rank}.pt") for name in ("unbroken", "resumed") for rank in (0, 1))
@@ -240,15 +259,5 @@ def test_all_of_the_above_on_transformers_4():
         "import sys, pytest, transformers; assert transformers.__version__ < '5'; sys.exit(pytest.main(sys.argv[1:]))"
     )
     selection = "not transformers_4 and not torchrun and not accelerate_loop"
-    assert " passed" in run_python(
-        "-c",
-        script,
-        __file__,
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        selection,
-        PYTHONPATH=path,
-        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
-    )
+    environment = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
+    assert " passed" in run_python("-c", script, __file__, "-qp", "no:cacheprovider", "-k", selection, **environment)

@@ -8,6 +8,7 @@ from lightning.pytorch.cli import LightningCLI, OptimizerCallable
 from torch import nn
 
 import leanadam
+from leanadam import cli
 from leanadam_lightning import SwapScheduler, configure_optimizers
 from support.lightning_runs import batches, make_module, make_network, make_trainer
 from support.training import assert_same, snapshot
@@ -30,6 +31,18 @@ def test_each_name_trains_and_resumes_exactly(tmp_path, name, package, precision
     assert type(unbroken) is leanadam.VARIANTS[name].config.optimizer_class
     assert {entry["step"].item() for entry in resumed.state_dict()["state"].values()} == {6}
     assert_same(snapshot(resumed), snapshot(unbroken))
+
+
+def test_a_converted_checkpoint_resumes_as_the_original_does(tmp_path):
+    trainer = make_trainer(max_epochs=1)
+    trainer.fit(make_module("adamw_8bit", warmup_steps=4), batches())
+    trainer.save_checkpoint(tmp_path / "int8.ckpt")
+    cli.main(["convert", str(tmp_path / "int8.ckpt"), "--to", "int4", "-o", str(tmp_path / "int4.ckpt")])
+    trainers = {state: make_trainer() for state in ("int8", "int4")}
+    for state, trainer in trainers.items():
+        trainer.fit(make_module("adamw_4bit", warmup_steps=4), batches(), ckpt_path=tmp_path / f"{state}.ckpt")
+    assert_same(*(snapshot(trainer.optimizers[0]) for trainer in trainers.values()))
+    assert (tmp_path / "int4.ckpt").stat().st_size < (tmp_path / "int8.ckpt").stat().st_size - 10_000
 
 
 def test_accumulation_and_clipping_equal_a_plain_loop_with_torch():

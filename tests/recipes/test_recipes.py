@@ -1,12 +1,16 @@
+import contextlib
+import io
 import re
 
 import pytest
 import torch
 
 import fairseq_translation
+import fsdp2
 import lightning_lm
 import plain_loop
 from support import fairseq_runs
+from support.ranks import on_ranks
 from support.training import ROOT, assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -18,6 +22,20 @@ def test_the_plain_loop_learns_and_resumes_exactly(tmp_path, capsys):
     first, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out)[:2])
     assert last < first - 1
     assert_same(torch.load(tmp_path / "resumed"), torch.load(tmp_path / "unbroken"))
+
+
+def fsdp2_losses(folder, steps):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        fsdp2.main(["--checkpoint", str(folder), "--steps", str(steps)])
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) .* ([\d.]+)", output.getvalue())}
+
+
+def test_fsdp2_trains_on_two_ranks_and_resumes_on_three(tmp_path):
+    first, second = (
+        on_ranks(*run, join_group=False)[0] for run in ((2, fsdp2_losses, tmp_path, 6), (3, fsdp2_losses, tmp_path, 8))
+    )
+    assert list(second) == [7, 8]
+    assert second[7] < first[1] - 1
 
 
 def test_the_lightning_model_learns(capsys, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ import leanadam  # noqa: E402
 from leanadam.formats import FORMATS  # noqa: E402
 from leanadam.weights import WEIGHT_MODES  # noqa: E402
 from support.cases import DTYPES, build  # noqa: E402
+from support.damaged_checkpoints import fuzz_loader  # noqa: E402
 from support.training import make_params, train  # noqa: E402
 
 
@@ -58,4 +59,5 @@ for isa, state, _ in itertools.product(
         if "a page: it is damaged" not in str(error):
             raise
         refused += 1
+fuzz_loader(150)
 print(stepped, refused)

@@ -34,7 +34,7 @@ def _rank(rank, count, port, folder, join_group, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if join_group:
         store = dist.FileStore(str(folder / "store"), count)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=120))
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=60))
     torch.save(function(*arguments), folder / f"{rank}.pt")
     if dist.is_initialized():
         dist.barrier()

@@ -56,8 +56,8 @@ class NativeBackend:
 
     def _run(self, batch: Sequence[Work]) -> list[Any]:
         requests: list[tuple[Any, ...]] = [
-            (weights, grad, plan.tensors_of(tensors), *plan.kernel, layout.columns, seed, stream, step, first, scalars)
-            for weights, grad, (plan, layout, tensors, seed, stream, step, first), scalars in batch
+            (weights, grad, plan.tensors_of(tensors), *plan.kernel, layout.columns, *counter, scalars)
+            for weights, grad, (plan, layout, tensors, *counter), scalars in batch
         ]
         if _TENSOR_CLASS is None:
             requests = [(*_as_capsules(request[:3]), *request[3:]) for request in requests]

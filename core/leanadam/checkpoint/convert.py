@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from leanadam.checkpoint.sources import Source
 from leanadam.formats import FP64
 from leanadam.formats.lossless import read_symbols
 from leanadam.layout import Layout, Per, TensorSpec, Tile
@@ -17,7 +18,7 @@ from leanadam.strided import read_range
 from leanadam.subclasses import plain
 
 
-def convert(source: Stored, target: Stored, weights: Tensor) -> None:
+def convert(source: Source, target: Stored, weights: Tensor) -> None:
     """Fills `target`, which may share tensors with `source`. What needs no re-encoding is copied bit for bit."""
     _convert_moments(source, target)
     _convert_extra_bits(source, target, weights)
@@ -26,7 +27,7 @@ def convert(source: Stored, target: Stored, weights: Tensor) -> None:
 def spread(source: Stored) -> Stored:
     """The same state with a block to each element, which can be sharded in any way. Codes are shared, not copied."""
     plan = dataclasses.replace(source.plan, block_size=1)
-    layout = Layout(source.layout.shape, 1, by_row=False)
+    layout = Layout(source.layout.shape, 1, source.layout.by_row)
     tensors = dict(source.tensors)
     for before, spec in zip(source.plan.specs, plan.specs, strict=True):
         if before.per is Per.ELEMENT:
@@ -43,24 +44,26 @@ def spread(source: Stored) -> Stored:
     return source._replace(plan=plan, layout=layout, tensors=tensors)
 
 
-def _convert_moments(source: Stored, target: Stored) -> None:
-    same_coding = (source.plan.format, source.plan.amsgrad) == (target.plan.format, target.plan.amsgrad)
-    if same_coding and source.layout == target.layout:
-        _copy(source, target, target.plan.moment_specs)
-        return
-    was_spread = same_coding and source.plan.block_size == 1 and not target.plan.paged
+def _convert_moments(source: Source, target: Stored) -> None:
+    was_spread = None
+    if isinstance(source, Stored) and (source.plan.format, source.amsgrad) == (target.plan.format, target.amsgrad):
+        if source.layout == target.layout:
+            _copy(source, target, target.plan.moment_specs)
+            return
+        if source.plan.block_size == 1 and not target.plan.paged:
+            was_spread = source
     for tile in target.tiles():
         part = target.cut(tile)
-        if not (was_spread and _regroup(source, tile, part)):
+        if not (was_spread and _regroup(was_spread, tile, part)):
             gathered = part.in_one_place()
             _encode(source.moments(tile.start, tile.stop), gathered)
             if gathered is not part:
                 _copy(gathered, part, part.plan.moment_specs)
 
 
-def _convert_extra_bits(source: Stored, target: Stored, weights: Tensor) -> None:
+def _convert_extra_bits(source: Source, target: Stored, weights: Tensor) -> None:
     """Carries over what one weight mode keeps beside the weights into another's. The weights are only read."""
-    old, new = source.plan.weights, target.plan.weights
+    old, new = source.weights, target.weights
     if old is new:
         _copy(source, target, new.specs)
     elif old.specs and new.specs and old.serving(weights.dtype) is old:
@@ -77,7 +80,7 @@ def _convert_extra_bits(source: Stored, target: Stored, weights: Tensor) -> None
             target.tensors[spec.name].zero_()
 
 
-def _copy(source: Stored, target: Stored, specs: Sequence[TensorSpec]) -> None:
+def _copy(source: Source, target: Stored, specs: Sequence[TensorSpec]) -> None:
     for spec in specs:
         saved, live = source.tensors[spec.name], target.tensors[spec.name]
         if spec.per is Per.PAGE:

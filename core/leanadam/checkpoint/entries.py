@@ -8,28 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.choices import integer, number
-from leanadam.formats import FORMATS_BY_ID, FP32, FP64
+from leanadam.checkpoint.foreign import first_moment, read_foreign
+from leanadam.checkpoint.shares import share_of
+from leanadam.checkpoint.sources import Source
+from leanadam.checkpoint.values import OTHER_MODEL, local_part, read_step, read_tensor
+from leanadam.choices import integer
+from leanadam.formats import FORMATS_BY_ID
 from leanadam.layout import Layout, Per, TensorSpec
-from leanadam.plan import LARGEST_BLOCK, PARAMETER_DTYPES, Plan
-from leanadam.sharding import Shard, is_distributed, local
+from leanadam.plan import LARGEST_BLOCK, Plan
+from leanadam.sharding import Shard, is_distributed
 from leanadam.stored import Stored, unwrapped
-from leanadam.subclasses import is_subclass
-from leanadam.weights import WEIGHT_MODES_BY_ID, WIDE
+from leanadam.weights import WEIGHT_MODES_BY_ID
 
 VERSION = 1
 
 MARKS = ("version", "format", "block_size", "weights", "stream")
-
-_FOREIGN = {
-    "state1": "bitsandbytes",
-    "__bnb_optimizer_quant_state__": "bitsandbytes",
-    "exp_avg_scale": "fairseq, with --fp16-adam-stats",
-    "momentum_buffer": "SGD or a relative of it",
-    "exp_avg_sq_row": "Adafactor",
-}
-_OTHER_MODEL = "the checkpoint is of another model, or of these parameters in another order"
-_START_AFRESH = "Load the model's weights alone to go on with fresh optimizer state"
 
 
 def marks(stored: Stored) -> dict[str, int]:
@@ -37,24 +30,47 @@ def marks(stored: Stored) -> dict[str, int]:
     return dict(zip(MARKS, (VERSION, plan.format.id, plan.block_size, plan.weights.id, stored.stream), strict=True))
 
 
-def read_entry(entry: Any, param: Tensor, shard: Shard, seed: int, stream: int) -> Stored:
-    """The entry as stored state, sharing its tensors. `stream` serves an entry of torch's, which has none."""
+def is_ours(entry: Mapping[str, Any]) -> bool:
+    return any(mark in entry for mark in MARKS)
+
+
+def read_entry(entry: Any, param: Tensor, shard: Shard, seed: int, stream: int) -> Source:
+    """It shares the entry's tensors. `stream` serves another library's entry, which has none."""
     if not isinstance(entry, Mapping):
         raise ValueError(f"its state is a {type(entry).__name__}, not a dict: the checkpoint is damaged")
-    ours = any(mark in entry for mark in MARKS)
-    plan = _marked_plan(entry) if ours else _torch_plan(entry, param)
-    expected = {"step", *(MARKS if ours else ()), *(spec.name for spec in plan.specs)}
-    if set(entry) != expected:
-        raise ValueError(_unexpected_keys(entry, expected, plan if ours else None))
+    if shard.distributed and claimed_shape(entry, plain_only=True) == shard.shape != shard.local_shape:
+        return share_of(read_entry(entry, param, Shard.whole(shard.shape), seed, stream), shard)
+    if not is_ours(entry):
+        return read_foreign(entry, param, shard.local_shape, stream)
 
+    plan = _marked_plan(entry)
+    expected = {"step", *MARKS, *(spec.name for spec in plan.specs)}
+    if set(entry) != expected:
+        raise ValueError(
+            f"its state is marked state='{plan.format.name}', weights='{plan.weights.name}', which has the keys "
+            f"{sorted(expected)}, but it has {sorted(map(str, entry))}. The checkpoint is damaged, or "
+            "torch.distributed.checkpoint, which can't convert, loaded it into an optimizer with other options: use "
+            "those that it was saved with"
+        )
     layout = plan.layout(shard.shape, shard.local_shape)
-    tensors = {spec.name: _read_value(unwrapped(entry[spec.name]), spec, layout, param, ours) for spec in plan.specs}
-    stream = integer("stream mark", entry["stream"], 0, 2**63 - 1) if ours else stream
-    stored = Stored(plan, layout, tensors, seed, stream, _read_step(entry["step"]), shard.first)
+    tensors = {spec.name: _read_value(unwrapped(entry[spec.name]), spec, layout, param) for spec in plan.specs}
+    stream = integer("stream mark", entry["stream"], 0, 2**63 - 1)
+    stored = Stored(plan, layout, tensors, seed, stream, read_step(entry["step"]), *shard.origin(layout))
     for tile in stored.tiles():
         if damage := plan.format.damage(stored.cut(tile).as_tile()):
             raise ValueError(f"{damage}: the checkpoint is damaged")
     return stored
+
+
+def claimed_shape(entry: Mapping[str, Any], plain_only: bool = False) -> tuple[int, ...] | None:
+    """The shape of the parameter that an entry is for. With `plain_only`, `None` if the entry is of DTensors."""
+    value, width = first_moment(entry), 1
+    if is_ours(entry):
+        spec = next(spec for spec in _marked_plan(entry).specs if spec.per is Per.ELEMENT)
+        value, width = unwrapped(entry.get(spec.name)), spec.width
+    if not isinstance(value, Tensor) or value.is_nested or (plain_only and is_distributed(value)):
+        return None
+    return tuple(value.shape if width == 1 else value.shape[:-1])
 
 
 def _marked_plan(entry: Mapping[str, Any]) -> Plan:
@@ -74,58 +90,14 @@ def _marked_plan(entry: Mapping[str, Any]) -> Plan:
     return Plan(state_format, WEIGHT_MODES_BY_ID[weights_id], block_size, amsgrad)
 
 
-def _torch_plan(entry: Mapping[str, Any], param: Tensor) -> Plan:
-    return Plan(FP64 if param.dtype == torch.float64 else FP32, WIDE, 1, "max_exp_avg_sq" in entry)
-
-
-def _unexpected_keys(entry: Mapping[str, Any], expected: set[str], plan: Plan | None) -> str:
-    keys = sorted(map(str, entry))
-    if plan:
-        return (
-            f"its state is marked state='{plan.format.name}', weights='{plan.weights.name}', which has the keys "
-            f"{sorted(expected)}, but it has {keys}. The checkpoint is damaged, or torch.distributed.checkpoint, "
-            "which can't convert, loaded it into an optimizer with other options: use those that it was saved with"
-        )
-    source = next((name for key, name in _FOREIGN.items() if key in entry), "neither leanadam nor torch's Adam")
-    return f"its state, with the keys {keys}, was written by {source}, and can't be read. {_START_AFRESH}"
-
-
-def _read_step(step: Any) -> int:
-    count = number("step", local(step) if isinstance(step, Tensor) else step, below=2.0**53)
-    if not count.is_integer():
-        raise ValueError(f"Invalid step: {count}. It must be a whole number")
-    return int(count)
-
-
-def _read_value(value: Any, spec: TensorSpec, layout: Layout, param: Tensor, ours: bool) -> Tensor | list[Tensor]:
+def _read_value(value: Any, spec: TensorSpec, layout: Layout, param: Tensor) -> Tensor | list[Tensor]:
     if spec.per is not Per.PAGE:
-        return _read_tensor(value, spec, spec.shape(layout), param, ours)
+        # fairseq saves 16-bit floats as fp32, which loses nothing.
+        dtypes = (spec.dtype, torch.float32) if spec.dtype == torch.bfloat16 else (spec.dtype,)
+        return read_tensor(spec.name, local_part(spec.name, value, param), spec.shape(layout), dtypes)
     if not isinstance(value, list | tuple) or len(value) != layout.blocks_per_row:
-        raise ValueError(f"'{spec.name}' is not a list of {layout.blocks_per_row} pages: {_OTHER_MODEL}")
-    return [_read_tensor(page, spec, None, param, ours) for page in value]
-
-
-def _read_tensor(value: Any, spec: TensorSpec, shape: tuple[int, ...] | None, param: Tensor, ours: bool) -> Tensor:
-    """A `shape` of `None` admits a vector of any length."""
-    if not isinstance(value, Tensor):
-        raise ValueError(f"'{spec.name}' is a {type(value).__name__}, not a tensor: the checkpoint is damaged")
-    if is_distributed(value) and not is_distributed(param):
-        raise ValueError(f"'{spec.name}' is sharded and the parameter is not: use torch.distributed.checkpoint")
-    tensor = local(value, like=param).detach()
-    if is_subclass(tensor) or tensor.layout != torch.strided or tensor.is_meta:
-        kind = type(tensor).__name__ if is_subclass(tensor) else "sparse or meta tensor"
-        raise ValueError(f"'{spec.name}' is a {kind}, which can't be read. {_START_AFRESH}")
-    shape = (tensor.numel(),) if shape is None else shape
-    if tensor.shape != shape:
-        raise ValueError(f"'{spec.name}' has shape {tuple(tensor.shape)}, not {shape}: {_OTHER_MODEL}")
-    # torch keeps moments in the parameter's dtype, and fairseq saves 16-bit floats as fp32. Both lose nothing.
-    if ours:
-        readable = tensor.dtype == spec.dtype or (tensor.dtype, spec.dtype) == (torch.float32, torch.bfloat16)
-    else:
-        readable = tensor.dtype in PARAMETER_DTYPES
-    if not readable:
-        raise ValueError(
-            f"'{spec.name}' is {tensor.dtype}, not {spec.dtype}: something cast the state on its way here, as "
-            "torch.distributed.checkpoint does if the optimizer's `state` is not the one that was saved"
-        )
-    return tensor
+        raise ValueError(f"'{spec.name}' is not a list of {layout.blocks_per_row} pages: {OTHER_MODEL}")
+    pages = [read_tensor(spec.name, page, None, (spec.dtype,)) for page in value]
+    if any(page.ndim != 1 for page in pages):
+        raise ValueError(f"a page of '{spec.name}' is not a vector: the checkpoint is damaged")
+    return pages

@@ -15,13 +15,12 @@ from leanadam.stored import Stored
 
 
 def export_entry(stored: Stored, param: Tensor, shard: Shard, step: Tensor, for_dcp: bool) -> dict[str, Any]:
-    """Shares the live tensors, as torch's `state_dict` does, unless their blocks can't be sharded by rows.
+    """Shares the live tensors, as torch's `state_dict` does, unless their blocks can't be sharded as the parameter is.
 
     `torch.distributed.checkpoint` needs the same shapes from every run, sharded or not, whereas `torch.save` is best
     given the compact ones.
     """
-    shards_by_row = stored.layout.by_row and not shard.splits_rows
-    if stored.plan.block_size > 1 and not shards_by_row and (shard.distributed or for_dcp):
+    if not shard.keeps_blocks(stored.layout) and (shard.distributed or for_dcp):
         stored = spread(stored)
     whole = stored.plan.layout(shard.shape, shard.shape)
     tensors = {spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param) for spec in stored.plan.specs}
@@ -40,7 +39,7 @@ def decoded(stored: Stored, param: Tensor, shard: Shard, count: int, device: tor
 
 def torch_group(group: dict[str, Any]) -> dict[str, Any]:
     """A parameter group with the keys of torch's Adam, and any that a scheduler or the user added."""
-    if group["rule"] != "adam" or not group["bias_correction"]:
+    if group.get("rule", "adam") != "adam" or not group.get("bias_correction", True):
         warnings.warn(
             "torch's Adam has neither the RMS-scaled rule nor bias_correction=False: it will take other steps.",
             RuntimeWarning,

@@ -1,0 +1,3 @@
+from leanadam.cli import main
+
+main()

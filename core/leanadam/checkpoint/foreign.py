@@ -1,0 +1,189 @@
+"""Other libraries' entries and groups. Each is told by its keys, and none of the libraries is needed to read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanadam.checkpoint.sources import Decodable
+from leanadam.checkpoint.values import OTHER_MODEL, START_AFRESH, local_part, read_step, read_tensor
+from leanadam.choices import number
+from leanadam.formats import moment_names
+from leanadam.layout import ceil_div
+from leanadam.plan import PARAMETER_DTYPES
+from leanadam.rules import Moments
+from leanadam.strided import read_range
+from leanadam.weights import KAHAN, WIDE
+
+Reader = Callable[[int, int], Tensor]
+
+_BNB_NEST = "__bnb_optimizer_quant_state__"
+_BNB_BLOCKS = (256, 2048)  # since 0.44, and before
+_TORCHAO_CLASSES = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
+_NOT_ADAM = {"momentum_buffer": "SGD or a relative of it", "exp_avg_sq_row": "Adafactor", "mu_product": "NAdam"}
+_ZERO_KEYS = ("zero_stage", "base_optimizer_state", "single_partition_of_fp32_groups", "fp32_flat_groups")
+
+
+def author(entry: Mapping[str, Any]) -> str:
+    """Who wrote an entry that has none of our marks. DeepSpeed and fairseq mostly write as torch does."""
+    if "state1" in entry or _BNB_NEST in entry:
+        return "bitsandbytes"
+    if "exp_avg_scale" in entry:
+        return "fairseq, with --fp16-adam-stats"
+    if "kahan_comp" in entry:
+        return "FlashT5"
+    first = entry.get("exp_avg")
+    return "torchao" if type(getattr(first, "_local_tensor", first)).__name__ in _TORCHAO_CLASSES else "torch"
+
+
+def first_moment(entry: Mapping[str, Any]) -> Any:
+    """The value that has the parameter's shape."""
+    entry = _unnested(entry)
+    return entry.get("exp_avg", entry.get("state1"))
+
+
+def read_foreign(entry: Mapping[str, Any], param: Tensor, shape: tuple[int, ...], stream: int) -> Decodable:
+    writer = author(entry)
+    left = {key: local_part(key, value, param) for key, value in _unnested(entry).items()}
+    names = ("state1", "state2") if writer == "bitsandbytes" else moment_names("max_exp_avg_sq" in left)
+    if any(name not in left for name in ("step", *names)):
+        raise ValueError(_not_adam(entry, writer))
+
+    step, compensation = read_step(left.pop("step")), left.pop("kahan_comp", None)
+    read = _read_bitsandbytes if writer == "bitsandbytes" else _read_moment
+    readers = [read(left, name, shape) for name in names]
+    if left:
+        raise ValueError(_not_adam(entry, writer))
+    kept = (
+        {}
+        if compensation is None
+        else {"compensation": read_tensor("kahan_comp", compensation, shape, PARAMETER_DTYPES)}
+    )
+
+    def moments(start: int, stop: int) -> Moments:
+        return Moments(*(reader(start, stop) for reader in readers))
+
+    return Decodable(moments, len(names) == 3, KAHAN if kept else WIDE, kept, stream, step)
+
+
+def refuse_partitions(checkpoint: Mapping[str, Any]) -> None:
+    inner = checkpoint.get("optimizer_state_dict")
+    if any(key in each for each in (checkpoint, inner) if isinstance(each, Mapping) for key in _ZERO_KEYS):
+        raise ValueError(
+            "The checkpoint is one of DeepSpeed ZeRO's flat partitions, which can't be told apart by parameter. "
+            "Get the weights with DeepSpeed's zero_to_fp32.py, and go on with fresh optimizer state."
+        )
+
+
+def translate_group(group: Mapping[str, Any], entries: list[Any]) -> dict[str, Any]:
+    """The group under our keys. What it doesn't say is left to the optimizer that loads it."""
+    translated = dict(group)
+    if "rule" in group:
+        return translated
+    if isinstance(group["betas"], list | tuple) and len(group["betas"]) == 3 and "alpha" in group:
+        raise ValueError(f"The checkpoint is AdEMAMix's, which is not Adam. {START_AFRESH}.")
+    if "correct_bias" in group:
+        translated["bias_correction"] = group["correct_bias"]
+    if "kahan_sum" in group or "correct_bias" not in group:  # nanoT5's rule and transformers' old AdamW look alike
+        translated["rule"] = "rms_scaled" if "kahan_sum" in group else "adam"
+    if any(isinstance(entry, Mapping) and author(entry) in ("bitsandbytes", "FlashT5") for entry in entries):
+        translated["decoupled_weight_decay"] = True  # even in bitsandbytes' Adam
+    for key in ("lr", "initial_lr"):
+        if isinstance(group.get(key), Tensor):  # torchao's doing, and not the user's
+            translated[key] = number("learning rate", group[key], least=-math.inf)
+    translated.pop("step", None)
+    return translated
+
+
+def with_step(entry: Any, group: Mapping[str, Any]) -> Any:
+    """Apex's FusedAdam, which fairseq uses where it finds it, counts steps by group."""
+    return {"step": group["step"], **entry} if "step" in group and isinstance(entry, Mapping) and entry else entry
+
+
+def _unnested(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    nested = entry.get(_BNB_NEST)
+    return {**{k: v for k, v in entry.items() if k != _BNB_NEST}, **nested} if isinstance(nested, Mapping) else entry
+
+
+def _not_adam(entry: Mapping[str, Any], writer: str) -> str:
+    keys = sorted(map(str, _unnested(entry)))
+    if writer == "torch":
+        writer = next((name for key, name in _NOT_ADAM.items() if key in entry), "an optimizer that is not Adam")
+    elif writer == "bitsandbytes":
+        writer += ", with per-tensor scales" if "max1" in keys else ", for an optimizer that is not plain Adam"
+    return f"its state, with the keys {keys}, was written by {writer}, and can't be read. {START_AFRESH}"
+
+
+def _read_moment(left: dict[str, Any], name: str, shape: tuple[int, ...]) -> Reader:
+    """Takes what it reads out of `left`."""
+    value = left.pop(name)
+    if type(value).__name__ in _TORCHAO_CLASSES:
+        return _read_torchao(name, value, shape)
+    tensor = read_tensor(name, value, shape, PARAMETER_DTYPES)
+    if f"{name}_scale" not in left:
+        return lambda start, stop: read_range(tensor, start, stop)
+    scale = number(f"{name}_scale", left.pop(f"{name}_scale"))
+    return lambda start, stop: read_range(tensor, start, stop).float() * scale
+
+
+def _read_bitsandbytes(left: dict[str, Any], name: str, shape: tuple[int, ...]) -> Reader:
+    codes = read_tensor(name, left.pop(name), shape, (torch.uint8, torch.float32))
+    if codes.dtype == torch.float32:
+        return lambda start, stop: read_range(codes, start, stop)
+    if "max1" in left:
+        raise ValueError(_not_adam(left, "bitsandbytes"))
+    levels, scales = (_floats(key, left.pop(key, None)) for key in (f"qmap{name[-1]}", f"absmax{name[-1]}"))
+    block = next((size for size in _BNB_BLOCKS if ceil_div(codes.numel(), size) == len(scales)), None)
+    return _scaled(
+        name, _looked_up(name, lambda start, stop: read_range(codes, start, stop), levels, 256), scales, block
+    )
+
+
+def _read_torchao(name: str, value: Any, shape: tuple[int, ...]) -> Reader:
+    if value.shape != shape:
+        raise ValueError(f"'{name}' has shape {tuple(value.shape)}, not {shape}: {OTHER_MODEL}")
+    kind, size = type(value).__name__, math.prod(shape)
+    codes, scales = getattr(value, "codes", None), _floats(f"{name}.scale", getattr(value, "scale", None))
+    block = size // len(scales) if 0 < len(scales) <= size and size % len(scales) == 0 else None
+    if kind == "OptimStateFp8":
+        floats = read_tensor(name, codes, shape, (torch.float8_e4m3fn,))
+        return _scaled(name, lambda start, stop: read_range(floats, start, stop).cpu().float(), scales, block)
+
+    packed = kind == "OptimState4bit"
+    stored = read_tensor(name, codes, (ceil_div(size, 2),) if packed else shape, (torch.uint8,))
+
+    def indices(start: int, stop: int) -> Tensor:
+        if not packed:
+            return read_range(stored, start, stop)
+        pairs = read_range(stored, start // 2, ceil_div(stop, 2))
+        return torch.stack([pairs >> 4, pairs & 0xF], dim=1).view(-1)[start % 2 :][: stop - start]
+
+    levels = _floats(f"{name}.qmap", getattr(value, "qmap", None))
+    return _scaled(name, _looked_up(name, indices, levels, 16 if packed else 256), scales, block)
+
+
+def _floats(name: str, value: Any) -> Tensor:
+    return read_tensor(name, value, None, PARAMETER_DTYPES).reshape(-1)
+
+
+def _looked_up(name: str, indices: Reader, levels: Tensor, count: int) -> Reader:
+    if len(levels) != count:
+        raise ValueError(f"the map of '{name}' has {len(levels)} values, not {count}: the checkpoint is damaged")
+    table = levels.cpu().float()
+    return lambda start, stop: table[indices(start, stop).cpu().long()]
+
+
+def _scaled(name: str, values: Reader, scales: Tensor, block: int | None) -> Reader:
+    """Both libraries cut the flattened tensor into blocks."""
+    if block is None:
+        raise ValueError(f"'{name}' has {len(scales)} scales, which fits no block size: the checkpoint is damaged")
+
+    def read(start: int, stop: int) -> Tensor:
+        near = scales[start // block : ceil_div(stop, block)].cpu().float()
+        return values(start, stop) * near[torch.arange(start, stop, device="cpu") // block - start // block]
+
+    return read

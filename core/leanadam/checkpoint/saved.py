@@ -1,0 +1,99 @@
+"""The optimizers in a trainer's checkpoint, read with no model at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanadam.checkpoint.entries import claimed_shape, is_ours, read_entry
+from leanadam.checkpoint.foreign import author, refuse_partitions
+from leanadam.checkpoint.outline import read_outline
+from leanadam.checkpoint.sources import Source
+from leanadam.choices import integer
+from leanadam.formats import FP64
+from leanadam.sharding import Shard
+from leanadam.stored import Stored
+from leanadam.weights import WIDE
+
+_DEEPEST = 3
+
+
+class SavedState(NamedTuple):
+    """One parameter's, checked."""
+
+    key: int | str
+    name: str
+    group: Mapping[str, Any]
+    entry: Mapping[str, Any]
+    shape: tuple[int, ...]
+    source: Source
+
+    @property
+    def format(self) -> str:
+        if isinstance(self.source, Stored):
+            return self.source.plan.format.name
+        return author(self.entry)
+
+    @property
+    def stand_in(self) -> Tensor:
+        """For the parameter. Its dtype matters only in that it calls for such state."""
+        is_double = self.format == FP64.name or getattr(self.entry.get("exp_avg"), "dtype", None) == torch.float64
+        dtype = torch.float64 if is_double else torch.float32 if self.source.weights is WIDE else torch.bfloat16
+        return torch.empty(self.shape, dtype=dtype, device="meta")
+
+
+class SavedOptimizer(NamedTuple):
+    place: str
+    """The keys that lead to it in the file."""
+    state_dict: dict[str, Any]
+    groups: list[dict[str, Any]]
+    states: list[SavedState]
+
+
+def optimizers_in(contents: Any) -> list[SavedOptimizer]:
+    found = [_read(place, state_dict) for place, state_dict in _search(contents, "", _DEEPEST, set())]
+    if not found:
+        keys = f" Its keys are {list(contents)[:8]}." if isinstance(contents, Mapping) else ""
+        raise ValueError(f"It holds no optimizer's state, which has the keys 'state' and 'param_groups'.{keys}")
+    return found
+
+
+def _search(value: Any, place: str, depth: int, seen: set[int]) -> Iterator[tuple[str, dict[str, Any]]]:
+    if not isinstance(value, dict | list | tuple) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, dict):
+        refuse_partitions(value)
+        if "param_groups" in value:
+            yield place, value
+            return
+    if depth:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _search(item, f"{place}[{key!r}]", depth - 1, seen)
+
+
+def _read(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
+    groups, entries = read_outline(state_dict)
+    members = [
+        (group, *pair)
+        for group in groups
+        for pair in zip(group["params"], group.get("param_names", group["params"]), strict=True)
+    ]
+    states = []
+    for position, (group, key, name) in enumerate(members):
+        entry, label = entries.pop(key, None), name if isinstance(name, str) else f"parameter {key}"
+        if entry is None or (isinstance(entry, Mapping) and not entry):
+            continue
+        try:
+            shape = (claimed_shape(entry) if isinstance(entry, Mapping) else None) or ()
+            if isinstance(entry, Mapping) and is_ours(entry) and "seed" not in group:
+                raise ValueError("its group has no 'seed': the checkpoint is damaged")
+            seed = integer("seed", group.get("seed", 0), 0, 2**63 - 1)
+            source = read_entry(entry, torch.empty(0), Shard.whole(shape), seed, position)
+        except ValueError as error:
+            raise ValueError(f"{label}: {str(error).rstrip('.')}.") from error
+        states.append(SavedState(key, label, group, entry, shape, source))
+    return SavedOptimizer(place, state_dict, groups, states)

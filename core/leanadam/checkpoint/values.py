@@ -1,0 +1,53 @@
+"""Checks on the single values of an entry, whoever wrote it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanadam.choices import number
+from leanadam.sharding import is_distributed, local
+from leanadam.subclasses import is_subclass
+
+OTHER_MODEL = "the checkpoint is of another model, or of these parameters in another order"
+START_AFRESH = "Load the model's weights alone to go on with fresh optimizer state"
+
+
+def read_step(step: Any) -> int:
+    if isinstance(step, Tensor):
+        step = read_tensor("step", local(step), None, None)
+    count = number("step", step, below=2.0**53)
+    if not count.is_integer():
+        raise ValueError(f"Invalid step: {count}. It must be a whole number")
+    return int(count)
+
+
+def local_part(name: str, value: Any, param: Tensor) -> Any:
+    if is_distributed(value) and not is_distributed(param):
+        raise ValueError(f"'{name}' is sharded and the parameter is not: use torch.distributed.checkpoint")
+    return local(value, like=param) if is_distributed(value) else value
+
+
+def read_tensor(name: str, value: Any, shape: tuple[int, ...] | None, dtypes: Collection[torch.dtype] | None) -> Tensor:
+    """A plain tensor whose every element can be read. `None` admits any shape, or any real dtype."""
+    if not isinstance(value, Tensor):
+        raise ValueError(f"'{name}' is a {type(value).__name__}, not a tensor: the checkpoint is damaged")
+    if is_subclass(value) or value.layout != torch.strided or value.is_meta or value.is_nested:
+        kind = type(value).__name__ if is_subclass(value) else "sparse or meta tensor"
+        raise ValueError(f"'{name}' is a {kind}, which can't be read. {START_AFRESH}")
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"'{name}' has shape {tuple(value.shape)}, not {shape}: {OTHER_MODEL}")
+    if value.is_complex() or value.is_quantized or (dtypes is not None and value.dtype not in dtypes):
+        raise ValueError(
+            f"'{name}' is {value.dtype}, which its format does not use: something cast the state on its way here, as "
+            "torch.distributed.checkpoint does if the optimizer's `state` is not the one that was saved"
+        )
+    last = value.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)
+    )
+    if value.numel() and max(last + 1, value.numel()) * value.itemsize > value.untyped_storage().nbytes():
+        raise ValueError(f"'{name}' claims {value.numel():,} elements, and holds fewer: the checkpoint is damaged")
+    return value.detach()

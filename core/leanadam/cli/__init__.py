@@ -1,0 +1,29 @@
+"""The `leanadam` command. Each subcommand is a module, with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import leanadam
+from leanadam.cli import convert, inspect
+
+_COMMANDS = {"inspect": inspect, "convert": convert}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("leanadam", description="Memory-efficient Adam optimizers for PyTorch.")
+    parser.add_argument("--version", action="version", version=leanadam.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(arguments)
+    try:
+        _COMMANDS[args.command].run(args)
+    except OSError as error:
+        sys.exit(f"leanadam: {error.filename}: {error.strerror}." if error.filename else f"leanadam: {error}")
+    except (ValueError, MemoryError) as error:
+        sys.exit(f"leanadam: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

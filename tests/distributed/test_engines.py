@@ -1,0 +1,96 @@
+"""torch's own engines, in real processes on gloo."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import leanadam
+from support import sharded_runs
+from support.ranks import on_ranks
+from support.sharded_runs import CONFIGURATIONS, make_model, take_steps
+from support.training import assert_same, snapshot, through_a_file
+
+
+def replicas():
+    everything = {}
+    for name, (_, dtype, _) in CONFIGURATIONS.items():
+        torch.manual_seed(dist.get_rank())
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 64, dtype=dtype))
+        optimizer = sharded_runs.make_optimizer(name, model)
+        for _ in range(3):
+            model(torch.randn(4, 128, dtype=dtype)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        everything[name] = snapshot(optimizer)
+    return everything
+
+
+def test_ddp_replicas_with_different_seeds_stay_identical():
+    assert_same(*on_ranks(2, replicas))
+
+
+def under_zero():
+    everything = {}
+    for name, (factory, _, options) in CONFIGURATIONS.items():
+        model = make_model(name)
+        first, second = (ZeroRedundancyOptimizer(model.parameters(), factory, lr=0.01, **options) for _ in range(2))
+        take_steps(model, first, range(2))
+        first.consolidate_state_dict()
+        saved = [through_a_file(first.state_dict()) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(saved)
+        second.load_state_dict(through_a_file(saved[0]))
+        take_steps(model, second, range(2, 4))
+        everything[name] = [param.detach() for param in model.parameters()], saved[0]
+    return everything
+
+
+@pytest.mark.parametrize("ranks", [2, 5], ids=["two ranks", "a rank with no parameter"])
+def test_zero_equals_one_process_with_a_global_norm_and_resumes(ranks):
+    for name, (weights, saved) in on_ranks(ranks, under_zero)[-1].items():
+        model = make_model(name)
+        take_steps(model, optimizer := sharded_runs.make_optimizer(name, model), range(2))
+        assert_same(saved["state"], optimizer.state_dict()["state"], name)
+        optimizer.load_state_dict(saved)
+        take_steps(model, optimizer, range(2, 4))
+        assert_same(weights, list(model.parameters()), name)
+
+
+def own_parameters():
+    own = torch.zeros(dist.get_rank(), requires_grad=True)
+    own.grad = torch.full_like(own, 2.0)
+    return leanadam.AdamW([own], process_group=dist.group.WORLD).clip_grad_norm_(1.0).item()
+
+
+def test_a_process_group_makes_the_norm_global():
+    assert on_ranks(3, own_parameters) == pytest.approx([2 * 3**0.5] * 3)
+
+
+def count_collectives():
+    model = make_model("scaled", "rows", [(5, 3)] * 20)
+    optimizer = leanadam.AdamWScale(model.parameters(), max_grad_norm=1.0)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        take_steps(model, optimizer, range(1))
+    return all_reduce.call_count
+
+
+def test_the_norm_and_all_rms_take_one_collective_each():
+    assert on_ranks(2, count_collectives) == [2, 2]
+
+
+def under_fsdp1():
+    for use_orig_params in (False, True):
+        cpu = torch.device("cpu")
+        model = FullyShardedDataParallel(torch.nn.Linear(64, 64), device_id=cpu, use_orig_params=use_orig_params)
+        optimizer = leanadam.AdamW8bit(model.parameters())
+        model(torch.ones(64)).sum().backward()
+        with pytest.raises(RuntimeError, match=r"FSDP1.*fully_shard"):
+            optimizer.step()
+    return len(optimizer.state)
+
+
+def test_fsdp1_is_refused_at_the_first_step():
+    assert on_ranks(2, under_fsdp1) == [0, 0]
