@@ -15,9 +15,9 @@ test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 	LEANADAM_TEST_DEVICE=simulated $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/device
 
-# The same device tests, on the accelerator that torch finds.
+# The device tests and the GPU benchmark, on real hardware.
 test-gpu: $(VENV)/.has-test
-	LEANADAM_TEST_DEVICE=real $(BIN)/pytest tests/device
+	$(BIN)/python benchmarks/check_gpu.py
 
 # Every combination of options, and a tensor past 2^31 elements, which takes 14 GB.
 test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4

@@ -2,18 +2,23 @@ import os
 
 import pytest
 import torch
-from hypothesis import settings
 
-from support.cases import all_cases, pairwise
+from support import interpreter
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
-settings.load_profile("seeded")
+ON_DEVICE = "LEANADAM_TEST_DEVICE" in os.environ
+
+if not ON_DEVICE:  # the device tests need nothing but torch, Triton and pytest
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+    settings.load_profile("seeded")
+    interpreter.turn_on()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # workers that spin on each other's cores take many times as long
 
 # A simulated device can't be unregistered, so those tests get a process of their own.
-collect_ignore = [] if "LEANADAM_TEST_DEVICE" in os.environ else ["device"]
+collect_ignore = [] if ON_DEVICE else ["device"]
 
 
 def pytest_addoption(parser):
@@ -22,6 +27,8 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
+        from support.cases import all_cases, pairwise
+
         metafunc.parametrize("case", all_cases() if metafunc.config.getoption("full") else pairwise(), ids=str)
 
 

@@ -13,8 +13,10 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Self
 
 from leanadam import optimizer, presets
-from leanadam.options import BackendName, PlacementName, StateName, WeightsName
+from leanadam.backends import BackendName
+from leanadam.options import StateName, WeightsName
 from leanadam.parsing import parse_options
+from leanadam.placement import PlacementName
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,16 +19,16 @@ from leanadam.subclasses import is_subclass, plain
 
 def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor], backends: Backends, process_group: Any) -> float:
     """The 2-norm of all gradients together. Under `process_group`, each rank has its own parameters."""
-    total = _sum_squares(params, grads, backends, finite_only=False)[:, 0].sum()
+    total = _sum_squares(params, grads, backends, finite_only=False).cpu().double()[:, 0].sum()
     if process_group is not None:
         total = all_reduce(total, process_group, _device_of(process_group))
     return math.sqrt(total)
 
 
-def root_mean_squares(params: Sequence[Tensor], backends: Backends) -> list[float]:
+def root_mean_squares(params: Sequence[Tensor], backends: Backends) -> Tensor:
     """Of each parameter's finite weights."""
     squares, counts = _sum_squares(params, params, backends, finite_only=True).unbind(1)
-    return [math.sqrt(mean) for mean in (squares / counts.clamp(min=1)).tolist()]
+    return (squares / counts.clamp(min=1)).sqrt()
 
 
 def _device_of(process_group: Any) -> torch.device:
@@ -38,18 +38,23 @@ def _device_of(process_group: Any) -> torch.device:
 
 
 def _sum_squares(params: Sequence[Tensor], tensors: Sequence[Tensor], backends: Backends, finite_only: bool) -> Tensor:
+    """If one call to one backend can give all the sums, they stay on its device, and the host does not wait."""
     sums = torch.zeros(len(params), 2, dtype=torch.float64, device="cpu")
-    batches: dict[Backend, dict[int, Tensor]] = defaultdict(dict)
+    batches: dict[tuple[Backend, torch.device], dict[int, Tensor]] = defaultdict(dict)
     for row, (param, whole) in enumerate(zip(params, tensors, strict=True)):
         tensor = local(whole, like=param)
-        backend = backends.best_for(tensor.device, tensor.dtype)
+        backend = backends.for_sums(tensor.device, tensor.dtype)
         if tensor.is_contiguous() and not is_subclass(tensor):
-            batches[backend][row] = tensor
+            batches[backend, tensor.device][row] = tensor
             continue
         tensor = plain(tensor)
-        for start in range(0, tensor.numel(), 4 * TILE):
-            part = read_range(tensor, start, min(start + 4 * TILE, tensor.numel()))
-            sums[row] += backend.sum_squares([part], finite_only)[0]
-    for backend, batch in batches.items():
-        sums[list(batch)] = backend.sum_squares(list(batch.values()), finite_only)
+        starts = range(0, tensor.numel(), 4 * TILE)
+        parts = (read_range(tensor, start, min(start + 4 * TILE, tensor.numel())) for start in starts)
+        if partial_sums := [backend.sum_squares([part], finite_only) for part in parts]:
+            sums[row] = torch.cat(partial_sums).cpu().double().sum(0)
+    for (backend, _), batch in batches.items():
+        found = backend.sum_squares(list(batch.values()), finite_only)
+        if len(batch) == len(params):
+            return sum_over_shards(found, params)
+        sums[list(batch)] = found.cpu().double()
     return sum_over_shards(sums, params)

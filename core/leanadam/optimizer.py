@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanadam.backends import BackendName
 from leanadam.callers import called_by
 from leanadam.checkpoint.export import decoded, export_entry, torch_group
 from leanadam.checkpoint.load import load
@@ -22,15 +23,13 @@ from leanadam.formats import FORMATS, moment_names
 from leanadam.memory import MemoryReport, report_tensor
 from leanadam.options import (
     NOT_PER_GROUP,
-    BackendName,
-    PlacementName,
     StateName,
     WeightsName,
     refuse_misplaced,
     refuse_unsupported,
     tidy_group,
 )
-from leanadam.placement import Settings, Traffic
+from leanadam.placement import PlacementName, Settings, Traffic
 from leanadam.slots import Member, Slot, members
 from leanadam.stepper import Stepper
 from leanadam.stored import Stored

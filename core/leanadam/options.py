@@ -17,8 +17,6 @@ from leanadam.weights import WEIGHT_MODES
 
 StateName = Literal["fp32", "bf16", "fp16", "int8", "fp8", "int4", "lossless", "lossless_bf16"]
 WeightsName = Literal["auto", "nearest", "stochastic", "kahan", "residual", "exact"]
-PlacementName = Literal["device", "swap", "cpu", "disk"]
-BackendName = Literal["auto", "native", "torch"]
 
 GROUP_KEYS = (*Hyperparameters._fields, "state", "weights", "block_size", "seed")
 """The same for every variant, and never added to: `torch.distributed.checkpoint` needs each key to be in the file."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 RULES = ("adam", "rms_scaled")
 
-_LEAST_RMS = 1e-3
+LEAST_RMS = 1e-3
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -79,7 +79,7 @@ def coefficients(options: Hyperparameters, step: int, clip: float) -> Coefficien
 
 def scaled_by_rms(c: Coefficients, rms: float) -> Coefficients:
     """FlashT5's rule, which takes Adafactor's relative step size (Shazeer and Stern, 2018) into Adam."""
-    return c._replace(step_size=c.step_size * max(_LEAST_RMS, rms))
+    return c._replace(step_size=c.step_size * max(LEAST_RMS, rms))
 
 
 def update(weights: Tensor, grad: Tensor, moments: Moments, c: Coefficients) -> tuple[Tensor, Moments]:

@@ -116,15 +116,17 @@ def sum_over_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
             dims = tuple(dim for dim, placement in enumerate(param.placements) if not placement.is_replicate())
             rows_by_split[param.device_mesh, dims].append(row)
     for (mesh, dims), rows in rows_by_split.items():
-        part = sums[rows]
+        chosen = slice(None) if len(rows) == len(params) else rows  # to index by a list, the host would wait
+        part = sums[chosen]
         for dim in dims:
             part = all_reduce(part, mesh.get_group(dim), torch.device(mesh.device_type))
-        sums[rows] = part
+        sums[chosen] = part
     return sums
 
 
 def all_reduce(values: Tensor, group: Any, device: torch.device) -> Tensor:
-    """The sum over a process group of fp64 host values, taken on `device`, where the group's backend works."""
-    moved = values.clone() if device.type == "cpu" else values.float().to(device)  # not every device has fp64
+    """The sum over a process group, taken on `device`, where the group's backend works, and put where `values` are."""
+    # Every rank must use one dtype, whichever backend made its values, and not every device has fp64.
+    moved = values.to(device, torch.float64 if device.type == "cpu" else torch.float32, copy=True)
     torch.distributed.all_reduce(moved, group=group)
-    return moved.cpu().double()
+    return moved.to(values.device).to(values.dtype)

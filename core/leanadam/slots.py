@@ -253,6 +253,7 @@ class Slots:
         plan = make_plan(storage._replace(format=state_format), shard.shape, param.dtype, automatic)
         self._placement.refuse(plan)
         subclass, layout = is_subclass(local(param)), plan.layout(shard.shape, shard.local_shape)
+        grad_dtype = param.dtype if param.grad is None else param.grad.dtype
         slot = Slot(
             storage=storage,
             dtype=param.dtype,
@@ -260,7 +261,9 @@ class Slots:
             shard=shard,
             plan=plan,
             layout=layout,
-            backend=self._backends.choose(self._placement.updates_on(param.device), param.dtype, subclass),
+            backend=self._backends.choose(
+                self._placement.updates_on(param.device), plan, param.dtype, grad_dtype, subclass
+            ),
             offloaded=tuple(spec.name for spec in plan.specs if self._is_offloaded(spec, param.device)),
             subclass=subclass,
             stream=source.stream if source else self._new_stream(member),

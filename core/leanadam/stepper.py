@@ -84,11 +84,10 @@ class Stepper:
         if clip is None:
             warnings.warn("leanadam skipped a step: the gradient norm is not finite.", RuntimeWarning, stacklevel=2)
             return
+        rms = self._rms_of_scaled(roster, options)
         if roster is not self._roster:
             roster.admit(state, self.slots)
             self._roster = roster
-
-        rms = self._rms_of_scaled(roster, options)
 
         @functools.cache
         def coefficients(group_number: int, step: int) -> rules.Coefficients:
@@ -100,7 +99,9 @@ class Stepper:
             if slot.shard.distributed:
                 param, grad = local(param), local(grad, like=param)
             scalars = coefficients(number, stored.step + 1)
-            return Work(param, grad, stored, rules.scaled_by_rms(scalars, rms[index]) if index in rms else scalars)
+            if isinstance(own := rms.get(index), float):
+                return Work(param, grad, stored, rules.scaled_by_rms(scalars, own))
+            return Work(param, grad, stored, scalars, own)
 
         for index in roster.subclassed:
             self._update_subclass(slots[index].backend, work_for(index))
@@ -131,12 +132,17 @@ class Stepper:
         if self._max_grad_norm is not None and self._process_group is None:
             raise RuntimeError("max_grad_norm would see one of DeepSpeed's partitions: use its gradient_clipping.")
 
-    def _rms_of_scaled(self, roster: Roster, options: Sequence[GroupOptions]) -> dict[int, float]:
+    def _rms_of_scaled(self, roster: Roster, options: Sequence[GroupOptions]) -> dict[int, float | Tensor]:
         scaled = [each.hyperparameters.rule == "rms_scaled" for each in options]
         if not any(scaled):
             return {}
         indices = [index for index, number in enumerate(roster.group_numbers) if scaled[number]]
-        return dict(zip(indices, root_mean_squares([roster.params[i] for i in indices], self._backends), strict=True))
+        rms = root_mean_squares([roster.params[i] for i in indices], self._backends)
+        slots = [roster.slots[index] for index in indices]
+        stays = rms.dtype == torch.float32 and all(
+            slot.backend.reads_rms and slot.device == rms.device for slot in slots
+        )
+        return dict(zip(indices, rms.unbind() if stays else rms.tolist(), strict=True))
 
     def _update_subclass(self, backend: Backend, work: Work) -> None:
         weights = plain(work.weights)

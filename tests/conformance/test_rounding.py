@@ -16,7 +16,9 @@ def test_threads_tiles_backends_and_the_global_generator_change_no_bit(case, thr
     threads(1)
     torch.manual_seed(0)
     generator = torch.get_rng_state()
-    expected = snapshot(train(case.build(make_params(case.dtype, shapes), backend="native"), 2))
+    expected = snapshot(
+        train(case.build(make_params(case.dtype, shapes), backend="triton" if case.sums_in_fp32 else "native"), 2)
+    )
     assert torch.equal(torch.get_rng_state(), generator)
 
     torch.manual_seed(1)

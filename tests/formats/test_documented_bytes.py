@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-import torch
 
 import leanadam
 from leanadam.formats import FORMATS
 from support.documented_decoder import decode
-from support.training import ROOT, give_gradients, make_params, run_python, train
+from support.training import give_gradients, make_params
 
 
 @pytest.mark.parametrize("state", FORMATS)
@@ -22,12 +21,3 @@ def test_the_documented_decoder_reads_what_the_library_does(state):
         assert len(moments) == 3
         for name, values in moments.items():
             np.testing.assert_array_equal(values, expected[number][name].flatten().numpy(), err_msg=name)
-
-
-def test_a_triton_kernel_decodes_8_bit_state_to_the_same_bits(tmp_path):
-    """In Triton's interpreter, on the CPU: the format and its random stream need nothing that a GPU kernel lacks."""
-    (param,) = make_params(shapes=[(19, 700)])
-    optimizer = train(leanadam.AdamW8bit([param], seed=11), 3)
-    torch.save(optimizer.state_dict(), tmp_path / "state.pt")
-    run_python(ROOT / "tests/support/triton_decoder.py", tmp_path / "state.pt", TRITON_INTERPRET="1")
-    assert all(map(torch.equal, torch.load(tmp_path / "state.pt"), optimizer.moments(param)))

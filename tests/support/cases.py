@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import os
 import random
@@ -15,7 +16,11 @@ from leanadam import _native
 from leanadam.formats import FORMATS
 from leanadam.weights import WEIGHT_MODES
 
-BACKENDS = ("torch", *(f"native:{isa}" for isa in _native.instruction_sets()))
+BACKENDS = (
+    "torch",
+    *["triton"] * bool(importlib.util.find_spec("triton")),
+    *(f"native:{isa}" for isa in _native.instruction_sets()),
+)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -42,6 +47,11 @@ class Case:
         flags = [name for name in ("amsgrad", "maximize", "max_grad_norm", "block_size") if getattr(self, name)]
         return "-".join([self.variant, self.backend, str(self.dtype).removeprefix("torch."), self.weights, *flags])
 
+    @property
+    def sums_in_fp32(self):
+        """Then the order of the sum behind a norm shows in its last bit."""
+        return self.backend == "triton" and bool(self.max_grad_norm or self.variant == "adamw_scale")
+
     def build(self, params, **overrides):
         name, *choices = self.variant.split(":")
         options = {key: value for key, value in vars(self).items() if key not in ("variant", "dtype")}
@@ -67,6 +77,14 @@ _AXES = (
 )
 
 
+# Triton's interpreter takes a second for a test, so it meets each format, rule and kind of decay under one name only.
+_INTERPRETED = {"adam_8bit", "adamw_scale", *(f"lean_adamw:{state}" for state in FORMATS if state != "int8")}
+
+
+def _is_left_to_full(values):
+    return values.get(1) == "triton" and values.get(0, "adam_8bit") not in _INTERPRETED
+
+
 def all_cases():
     return [Case(*values) for values in itertools.product(*_AXES)]
 
@@ -84,10 +102,16 @@ def pairwise():
         for (i, first), (j, second) in itertools.combinations(enumerate(_AXES), 2)
         for a, b in itertools.product(first, second)
     }
+    missing = {pair for pair in missing if not _is_left_to_full(dict(pair))}
     chosen = []
     while missing:
         fixed = dict(min(missing, key=str))
         candidates = [[fixed.get(i, generator.choice(axis)) for i, axis in enumerate(_AXES)] for _ in range(30)]
+        if not any(dict(pair).get(1) == "triton" for pair in missing):
+            candidates = [values for values in candidates if values[1] != "triton"]
+        candidates = [values for values in candidates if not _is_left_to_full(dict(enumerate(values)))]
+        if not candidates:
+            continue
         best = max(candidates, key=lambda values: len(pairs(values) & missing))
         missing -= pairs(best)
         chosen.append(Case(*best))

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import typing
 import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
@@ -12,38 +16,101 @@ from leanadam.backends.base import Backend, Work
 from leanadam.backends.native import DTYPES, NativeBackend
 from leanadam.backends.reference import TorchBackend
 from leanadam.choices import one_of
+from leanadam.plan import Plan
 
-_REMEDY = "Install a C++ compiler (GCC or Clang), then reinstall leanadam with pip's --no-cache-dir"
+if TYPE_CHECKING:
+    from leanadam.backends.triton import TritonBackend
+
+BackendName = Literal["auto", "native", "triton", "torch"]
+
+_KERNEL_FOR = {"cpu": "native", "cuda": "triton"}  # ROCm's devices are "cuda" too
+_REMEDIES = {
+    "native": "Install a C++ compiler (GCC or Clang), then reinstall leanadam with pip's --no-cache-dir",
+    "triton": "Install the Triton that your torch asks for, and a C compiler and Python's headers for its launcher",
+}
 
 
 class Backends:
     """One optimizer's backends."""
 
     def __init__(self, requested: str, cpu_threads: int | None) -> None:
-        self._requested = one_of("backend", requested, ("auto", "native", "torch"))
+        self._requested = one_of("backend", requested, typing.get_args(BackendName))
         self._torch = TorchBackend()
         self._native: NativeBackend | None = None
-        self._failure = ""
-        if self._requested != "torch":
+        self._triton: TritonBackend | None = None
+        self.failures: dict[str, str] = {}
+        """Why a kernel is not in use, by its name."""
+        if self._requested in ("auto", "native"):
             try:
                 self._native = NativeBackend(cpu_threads)
             except ImportError as error:
-                self._failure = f"leanadam's native kernel is not available ({error})"
-                if self._requested == "native":
-                    raise RuntimeError(f"{self._failure}. {_REMEDY}, or use backend='auto'.") from error
+                self._fail("native", error)
+        if self._requested == "triton":
+            self._load_triton()
 
-    def choose(self, device: torch.device, dtype: torch.dtype, subclass: bool = False) -> Backend:
+    def choose(
+        self, device: torch.device, plan: Plan, dtype: torch.dtype, grad_dtype: torch.dtype, subclass: bool = False
+    ) -> Backend:
         """The backend that updates a parameter on `device`. Raises if the forced one can't."""
         if self._requested == "torch":
             return self._torch
-        obstacle = _native_obstacle(device, dtype, subclass)
-        if obstacle and self._requested == "native":
-            raise RuntimeError(f"backend='native' can't update {obstacle}: use backend='auto'")
-        if device.type == "npu" and dtype != torch.float64:
-            return self._ascend
-        if not obstacle and self._native is None:
-            _warn_once(f"{self._failure}, so steps run on the much slower 'torch' backend. {_REMEDY}.")
-        return self.best_for(device, dtype, subclass)
+        name = self._kernel_name(device)
+        if obstacle := self._obstacle(name, device, dtype, subclass):
+            if self._requested != "auto":
+                raise RuntimeError(f"backend='{name}' can't update {obstacle}: use backend='auto'")
+            return self._ascend if device.type == "npu" and dtype != torch.float64 else self._torch
+        grad_dtype = grad_dtype if grad_dtype in DTYPES else torch.float32
+        return self._kernel(name, lambda triton: triton.rehearse_step(device, plan, dtype, grad_dtype))
+
+    def for_sums(self, device: torch.device, dtype: torch.dtype) -> Backend:
+        """The fastest of the allowed backends that can read such a plain tensor."""
+        name = self._kernel_name(device)
+        if self._obstacle(name, device, dtype, subclass=False):
+            return self._torch
+        return self._kernel(name, lambda triton: triton.rehearse_sums(device, dtype))
+
+    def _kernel(self, name: str, rehearse: Callable[[TritonBackend], None]) -> Backend:
+        if name == "triton" and (triton := self._load_triton()):
+            try:
+                rehearse(triton)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # of Triton's compiler, of the C compiler, or of the driver
+                self._fail("triton", error)
+        if name in self.failures:
+            _warn_once(f"{self.failures[name]}, so steps run on the much slower 'torch' backend. {_REMEDIES[name]}.")
+        return (self._native if name == "native" else self._triton) or self._torch
+
+    def _kernel_name(self, device: torch.device) -> str:
+        return _KERNEL_FOR.get(device.type, "torch") if self._requested == "auto" else self._requested
+
+    def _obstacle(self, name: str, device: torch.device, dtype: torch.dtype, subclass: bool) -> str | None:
+        interpreted = self._triton is not None and self._triton.interpreted
+        if (device.type != "cpu") if interpreted else (_KERNEL_FOR.get(device.type) != name):
+            return f"a tensor on {device}"
+        if dtype not in DTYPES:
+            return f"a {dtype} tensor"
+        return "a tensor subclass" if subclass else None
+
+    def _load_triton(self) -> TritonBackend | None:
+        """Importing Triton takes a second, which a run on the CPU is spared."""
+        if self._triton is None and "triton" not in self.failures:
+            try:
+                self._triton = importlib.import_module("leanadam.backends.triton").TritonBackend()
+                if self._requested == "auto" and self._triton and self._triton.interpreted:
+                    raise ImportError("TRITON_INTERPRET is set")
+            except Exception as error:  # a Triton that doesn't suit this Python can raise anything
+                self._fail("triton", error)
+        return self._triton
+
+    def _fail(self, name: str, error: Exception) -> None:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[-1]
+        failure = f"leanadam's {name} kernel is not available ({reason})"
+        if self._requested == name:
+            raise RuntimeError(f"{failure}. {_REMEDIES[name]}, or use backend='auto'.") from error
+        self.failures[name] = failure
+        if name == "triton":
+            self._triton = None
 
     @functools.cached_property
     def _ascend(self) -> Backend:
@@ -55,22 +122,10 @@ class Backends:
             )
             return self._torch
 
-    def best_for(self, device: torch.device, dtype: torch.dtype, subclass: bool = False) -> Backend:
-        """The fastest of the allowed backends that can read such a tensor."""
-        return self._native if self._native and not _native_obstacle(device, dtype, subclass) else self._torch
-
-
-def _native_obstacle(device: torch.device, dtype: torch.dtype, subclass: bool) -> str | None:
-    if device.type != "cpu":
-        return f"a tensor on {device}"
-    if dtype not in DTYPES:
-        return f"a {dtype} tensor"
-    return "a tensor subclass" if subclass else None
-
 
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-__all__ = ["Backend", "Backends", "Work"]
+__all__ = ["Backend", "BackendName", "Backends", "Work"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from leanadam.backends.base import Work
+from leanadam.backends.base import Work, in_batches
 from leanadam.choices import one_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -25,6 +25,8 @@ _TENSOR_CLASS = Tensor if "dlpack_exchange_api" in repr(getattr(Tensor, "__dlpac
 class NativeBackend:
     """Raises ImportError if the kernel was not built or does not load."""
 
+    reads_rms = False
+
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
         self._kernel: Any = importlib.import_module("leanadam._native")
@@ -33,16 +35,8 @@ class NativeBackend:
 
     def update(self, batch: Sequence[Work]) -> None:
         self._run([work for work in batch if not work.state.plan.paged])
-        paged: list[Work] = []
-        elements = 0
-        for work in (work for work in batch if work.state.plan.paged):
-            for tile in work.state.tiles(_PAGED_ELEMENTS):
-                if elements + tile.size > _PAGED_ELEMENTS:
-                    self._rewrite_pages(paged)
-                    paged, elements = [], 0
-                paged.append(work.cut(tile))
-                elements += tile.size
-        self._rewrite_pages(paged)
+        for part in in_batches([work for work in batch if work.state.plan.paged], _PAGED_ELEMENTS):
+            self._rewrite_pages(part)
 
     def _thread_count(self) -> int:
         return self._threads or torch.get_num_threads()
@@ -57,7 +51,7 @@ class NativeBackend:
     def _run(self, batch: Sequence[Work]) -> list[Any]:
         requests: list[tuple[Any, ...]] = [
             (weights, grad, plan.tensors_of(tensors), *plan.kernel, layout.columns, *counter, scalars)
-            for weights, grad, (plan, layout, tensors, *counter), scalars in batch
+            for weights, grad, (plan, layout, tensors, *counter), scalars, _ in batch
         ]
         if _TENSOR_CLASS is None:
             requests = [(*_as_capsules(request[:3]), *request[3:]) for request in requests]

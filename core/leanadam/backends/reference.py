@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +14,7 @@ from leanadam.stored import TILE
 
 class TorchBackend:
     name = "torch"
+    reads_rms = False
 
     def update(self, batch: Sequence[Work]) -> None:
         for work in batch:
@@ -25,13 +25,7 @@ class TorchBackend:
             _update_tile(work.cut(tile))
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
-        rows_by_device = defaultdict(list)
-        for row, tensor in enumerate(tensors):
-            rows_by_device[tensor.device].append(row)
-        sums = torch.empty(len(tensors), 2, dtype=torch.float64, device="cpu")
-        for rows in rows_by_device.values():  # one wait for each device
-            sums[rows] = _sum_squares([tensors[row] for row in rows], finite_only).cpu().double()
-        return sums
+        return _sum_squares(tensors, finite_only)
 
 
 def _update_tile(work: Work) -> None:

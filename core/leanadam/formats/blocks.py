@@ -21,12 +21,12 @@ from leanadam.noise import Noise
 from leanadam.rules import Moments
 
 # Between these bounds a decoded value is never zero or subnormal, and no reciprocal overflows.
-_LEAST_PEAK, _GREATEST_PEAK = 2.0**-90, 2.0**120
-_LEAST_SCALE, _GREATEST_RATIO = 2.0**-100, 2.0**100
+LEAST_PEAK, GREATEST_PEAK = 2.0**-90, 2.0**120
+LEAST_SCALE, GREATEST_RATIO = 2.0**-100, 2.0**100
 
-_GAP_BITS = 20
-_GAP_MASK = (1 << _GAP_BITS) - 1
-_HEADROOM = 1.001  # keeps rounding from carrying the greatest ratio past the last code
+GAP_BITS = 20
+_GAP_MASK = (1 << GAP_BITS) - 1
+HEADROOM = 1.001  # keeps rounding from carrying the greatest ratio past the last code
 _BOTH = ("exp_avg", "exp_avg_sq")
 
 
@@ -109,13 +109,13 @@ class BlockFormat(Format):
         second, root, scales = _encode_squares(self.second, split(moments.exp_avg_sq, state), square_noise)
 
         ratios = split(moments.exp_avg, state) / root
-        ratios = torch.where((second != 0) & (ratios.abs() < _GREATEST_RATIO), ratios, 0)
-        scale = ratios.abs().amax(1, keepdim=True) * (_HEADROOM / self.first.limit)
+        ratios = torch.where((second != 0) & (ratios.abs() < GREATEST_RATIO), ratios, 0)
+        scale = ratios.abs().amax(1, keepdim=True) * (HEADROOM / self.first.limit)
         # The scale keeps its exponent and four more bits, rounded up, above the gap.
-        rounded = ((to_bits(scale) >> _GAP_BITS - 1) + 1).masked_fill(scale < _LEAST_SCALE, 0)
-        inverse = from_bits(rounded << _GAP_BITS - 1).reciprocal().masked_fill(rounded == 0, 0)
+        rounded = ((to_bits(scale) >> GAP_BITS - 1) + 1).masked_fill(scale < LEAST_SCALE, 0)
+        inverse = from_bits(rounded << GAP_BITS - 1).reciprocal().masked_fill(rounded == 0, 0)
         first = self.first.encode(ratios, inverse, split(noise.for_exp_avg(), state))
-        scales[:, 1:] |= rounded << _GAP_BITS
+        scales[:, 1:] |= rounded << GAP_BITS
 
         self.write_codes(state, join(first, state), join(second, state))
         state.tensors["scales"].copy_(scales.view(-1))
@@ -128,7 +128,7 @@ class BlockFormat(Format):
         for spec in self.specs(state.amsgrad):
             if spec.per is Per.BLOCK:
                 peak, _, scale = _read_scales(state.tensors[spec.name])
-                if not ((peak >= 0) & (peak <= _GREATEST_PEAK) & (scale <= _GREATEST_RATIO)).all():
+                if not ((peak >= 0) & (peak <= GREATEST_PEAK) & (scale <= GREATEST_RATIO)).all():
                     return f"'{spec.name}' holds a negative or non-finite scale"
         return None
 
@@ -163,7 +163,7 @@ def _rough_root(ratios: Tensor) -> Tensor:
 
 def _read_scales(scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     peak, packed = scales.view(-1, 2).split(1, dim=1)
-    return from_bits(peak), packed & _GAP_MASK, from_bits(((packed >> _GAP_BITS) & 0xFFF) << _GAP_BITS - 1)
+    return from_bits(peak), packed & _GAP_MASK, from_bits(((packed >> GAP_BITS) & 0xFFF) << GAP_BITS - 1)
 
 
 def _decode_squares(coding: RatioCoding, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -179,7 +179,7 @@ def _encode_squares(coding: RatioCoding, squares: Tensor, noise: Tensor) -> tupl
     Code 0 is an exact zero. A non-finite value gets it too, so that it stays out of the block's range.
     """
     unused = (to_bits(squares) <= 0) | (to_bits(squares) >= INFINITY)
-    peak = squares.masked_fill(unused, 0).amax(1, keepdim=True).clamp(_LEAST_PEAK, _GREATEST_PEAK)
+    peak = squares.masked_fill(unused, 0).amax(1, keepdim=True).clamp(LEAST_PEAK, GREATEST_PEAK)
     ratios = to_bits(squares * peak.reciprocal()).masked_fill(unused, ONE).clamp(max=ONE)
     gap = coding.gap(ratios.amin(1, keepdim=True))
     ratios = torch.maximum(ratios, coding.floor(gap))

@@ -17,6 +17,7 @@ from leanadam.stored import Stored
 DEPTH = 3
 """One buffer arriving, one being updated and one leaving."""
 
+_WHOLE_VECTORS = 256  # a tile that starts on a multiple of this can be read in wide vectors
 _MOST_PADDING = 12 * ALIGNMENT  # of a piece, which has at most that many tensors
 
 
@@ -45,6 +46,8 @@ def plan_loads(
             and (size := size_of(index, next(state.tiles(limit)))) > capacity - _MOST_PADDING
         ):
             limit = min(limit * (capacity - _MOST_PADDING) // size, limit - 1 - limit // 64)
+        if _WHOLE_VECTORS < limit < state.layout.size:
+            limit -= limit % _WHOLE_VECTORS
         for tile in state.tiles(max(limit, 1)):
             size = size_of(index, tile) + _MOST_PADDING
             if pieces and used + size > capacity:

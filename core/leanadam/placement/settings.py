@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from leanadam.choices import integer, number, one_of
 from leanadam.formats import moment_names
+
+PlacementName = Literal["device", "swap", "cpu", "disk"]
 
 DEFAULT_BUFFER_BYTES = 256 * 2**20
 _LEAST_BUFFER_BYTES = 2**20
@@ -25,7 +27,7 @@ class Settings(NamedTuple):
     offload_dir: str | os.PathLike[str] | None
 
     def checked(self) -> Settings:
-        placement = one_of("placement", self.placement, ("device", "swap", "cpu", "disk"))
+        placement = one_of("placement", self.placement, get_args(PlacementName))
         for option, owners in _BELONGS_TO.items():
             if getattr(self, option) is not None and placement not in owners:
                 raise ValueError(f"{option} is for placement={' or '.join(map(repr, owners))}, not '{placement}'.")

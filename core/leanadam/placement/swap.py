@@ -55,8 +55,7 @@ class Swap(Placement):
                 if DEPTH <= number + 1 < len(loads):
                     self._upload(ring, ring[number + 1], loads[number + 1], states)
                 compute.wait_for(ring[number].arrived)
-                for (index, tile), (_, visitor) in zip(load.pieces, ring[number].contents, strict=True):
-                    _update_piece(backend, works[index], tile, visitor)
+                _update_load(backend, works, load, ring[number])
                 ring.device.download.wait_for(compute.mark())
                 self._download(ring, ring[number])
         finally:
@@ -172,9 +171,15 @@ class Swap(Placement):
         buffer.left = ring.device.download.mark()
 
 
-def _update_piece(backend: Backend, work: Work, tile: Tile, visitor: Stored) -> None:
-    visitor = visitor._replace(seed=work.state.seed, step=work.state.step)  # a prefetch may have seen other values
-    contiguous = work.weights.is_contiguous() and work.grad.is_contiguous()
-    for part in visitor.tiles(tile.size if contiguous else copy_limit()):
-        in_whole = part._replace(start=tile.start + part.start, stop=tile.start + part.stop)
-        update_tile(backend, work, in_whole, visitor.cut(part))
+def _update_load(backend: Backend, works: Sequence[Work], load: Load, buffer: Buffer) -> None:
+    contiguous = []
+    for (index, tile), (_, visitor) in zip(load.pieces, buffer.contents, strict=True):
+        work = works[index]
+        visitor = visitor._replace(seed=work.state.seed, step=work.state.step)  # a prefetch may have seen other values
+        if work.weights.is_contiguous() and work.grad.is_contiguous():
+            contiguous.append(work.cut(tile, visitor))
+            continue
+        for part in visitor.tiles(copy_limit()):
+            in_whole = part._replace(start=tile.start + part.start, stop=tile.start + part.stop)
+            update_tile(backend, work, in_whole, visitor.cut(part))
+    update_in_place(backend, contiguous)
