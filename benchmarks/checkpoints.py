@@ -6,8 +6,6 @@ Loading is from a memory-mapped file, whose pages the system can drop, and so ar
 from __future__ import annotations
 
 import argparse
-import ctypes
-import re
 import tempfile
 import threading
 import warnings
@@ -21,28 +19,25 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import leanadam
 from benchmarks.contenders import GPT2_SHAPES, LLAMA_1B_SHAPES, make_params
+from benchmarks.memory import resident, status
 from benchmarks.results import report
 
 
 def private_growth(action: Callable[[], object]) -> int:
     """The kernel keeps no peak of anonymous memory, so it is sampled every millisecond."""
 
-    def private() -> int:
-        return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     def watch() -> None:
         while not done.wait(0.001):
-            samples.append(private())
+            samples.append(status("RssAnon"))
 
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
-    samples, done, watcher = [private()], threading.Event(), threading.Thread(target=watch)
+    samples, done, watcher = [resident("RssAnon")], threading.Event(), threading.Thread(target=watch)
     watcher.start()
     try:
         action()
     finally:
         done.set()
         watcher.join()
-    return max(*samples, private()) - samples[0]
+    return max(*samples, status("RssAnon")) - samples[0]
 
 
 def measure(params: list[torch.Tensor], saved: Any, loaded: Any, folder: Path) -> dict[str, Any]:

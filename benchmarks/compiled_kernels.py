@@ -24,7 +24,7 @@ from leanadam.backends.triton import norms, paged_work, work
 from leanadam.backends.triton.launch import Kernel
 from leanadam.formats import FORMATS
 from leanadam.layout import Per
-from leanadam.plan import Plan
+from leanadam.plans import Plan
 from leanadam.weights import WEIGHT_MODES, WIDE
 
 TARGETS = {

@@ -22,15 +22,19 @@ from leanadam.formats import FORMATS
 LOSSLESS = ("lossless", "lossless_bf16")
 
 
+def status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def resident(field: str = "VmRSS") -> int:
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)  # or freed memory would hide new allocations
+    return status(field)
+
+
 def peak_growth(action: Callable[[], object]) -> int:
     """How far the process's resident memory rises during `action`."""
-
-    def status(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)  # or freed memory would hide new allocations
+    before = resident()
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
     action()
     return status("VmHWM") - before
 

@@ -17,6 +17,7 @@ from leanadam.config import (
 )
 from leanadam.memory import MemoryReport
 from leanadam.optimizer import Adam, AdamW
+from leanadam.planner import plan
 from leanadam.presets import (
     Adam4bit,
     Adam8bit,
@@ -61,4 +62,5 @@ __all__ = [
     "CPUAdamConfig",
     "Config",
     "MemoryReport",
+    "plan",
 ]

@@ -17,6 +17,7 @@ from leanadam.backends import BackendName
 from leanadam.options import StateName, WeightsName
 from leanadam.parsing import parse_options
 from leanadam.placement import PlacementName
+from leanadam.settings import AccumulateName, GradientsName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
     state_keys: tuple[str, ...] | None = None
     cpu_threads: int | None = None
     offload_dir: str | None = None
+    gradients: GradientsName = "keep"
+    accumulate_in: AccumulateName = "fp32"
     max_grad_norm: float | None = None
     backend: BackendName = "auto"
 

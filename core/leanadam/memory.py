@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from leanadam.choices import readable_size
-from leanadam.placement import Placement
+from leanadam.placement import Need, Placement
 from leanadam.slots import Slot
 from leanadam.stored import Stored, tensors_in
 
@@ -44,6 +45,14 @@ class MemoryReport:
     device_buffer_bytes: int = 0
     host_buffer_bytes: int = 0
     """The buffers that offloaded steps reuse. The totals include them."""
+    gradient_bytes: int = 0
+    """The host memory of `gradients="offload"`, which they include too."""
+
+    @classmethod
+    def of(
+        cls, tensors: tuple[TensorReport, ...], allocated: bool, buffers: Mapping[str, int], gradients: int
+    ) -> MemoryReport:
+        return cls(tensors, allocated, buffers.get("device", 0), buffers.get("host", 0), gradients)
 
     @property
     def state_bytes(self) -> int:
@@ -55,7 +64,7 @@ class MemoryReport:
 
     @property
     def host_bytes(self) -> int:
-        return self.host_buffer_bytes + sum(tensor.host_bytes for tensor in self.tensors)
+        return self.host_buffer_bytes + self.gradient_bytes + sum(tensor.host_bytes for tensor in self.tensors)
 
     @property
     def disk_bytes(self) -> int:
@@ -80,17 +89,22 @@ class MemoryReport:
         ]
         if buffers := self.device_buffer_bytes + self.host_buffer_bytes:
             lines.append(f"  buffers: {readable_size(buffers)}")
+        if self.gradient_bytes:
+            lines.append(f"  sums of gradients: {readable_size(self.gradient_bytes)}")
         return "\n".join(lines)
 
 
-def report_tensor(name: str, slot: Slot, stored: Stored | None, placement: Placement) -> TensorReport:
+def bytes_by_tier(need: Need, placement: Placement, stored: Stored | None = None) -> Counter[str]:
     """With no state yet, the figures are the declared ones."""
     tiers = Counter(host=_COUNTER_BYTES)
-    for spec in slot.plan.specs:
-        size = (
-            sum(each.nbytes for each in tensors_in(stored.tensors[spec.name])) if stored else spec.nbytes(slot.layout)
-        )
-        tiers[placement.tier(spec, slot.device)] += size
+    for spec in need.plan.specs:
+        held = stored and sum(each.nbytes for each in tensors_in(stored.tensors[spec.name]))
+        tiers[placement.tier(spec, need.device)] += spec.nbytes(need.layout) if held is None else held
+    return tiers
+
+
+def report_tensor(name: str, slot: Slot, stored: Stored | None, placement: Placement) -> TensorReport:
+    tiers = bytes_by_tier(slot.need, placement, stored)
     return TensorReport(
         name=name,
         shape=slot.shard.shape,

@@ -17,9 +17,9 @@ from leanadam.strided import read_range
 from leanadam.subclasses import is_subclass, plain
 
 
-def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor], backends: Backends, process_group: Any) -> float:
-    """The 2-norm of all gradients together. Under `process_group`, each rank has its own parameters."""
-    total = _sum_squares(params, grads, backends, finite_only=False).cpu().double()[:, 0].sum()
+def total_norm(sums: Tensor, params: Sequence[Tensor], process_group: Any) -> float:
+    """The 2-norm of all that `local_sums` are of. Under `process_group`, each rank has its own parameters."""
+    total = sum_over_shards(sums, params).cpu().double()[:, 0].sum()
     if process_group is not None:
         total = all_reduce(total, process_group, _device_of(process_group))
     return math.sqrt(total)
@@ -27,7 +27,7 @@ def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor], backends: B
 
 def root_mean_squares(params: Sequence[Tensor], backends: Backends) -> Tensor:
     """Of each parameter's finite weights."""
-    squares, counts = _sum_squares(params, params, backends, finite_only=True).unbind(1)
+    squares, counts = sum_over_shards(local_sums(params, params, backends, finite_only=True), params).unbind(1)
     return (squares / counts.clamp(min=1)).sqrt()
 
 
@@ -37,8 +37,8 @@ def _device_of(process_group: Any) -> torch.device:
     return torch.accelerator.current_accelerator() or torch.device("cpu")
 
 
-def _sum_squares(params: Sequence[Tensor], tensors: Sequence[Tensor], backends: Backends, finite_only: bool) -> Tensor:
-    """If one call to one backend can give all the sums, they stay on its device, and the host does not wait."""
+def local_sums(params: Sequence[Tensor], tensors: Sequence[Tensor], backends: Backends, finite_only: bool) -> Tensor:
+    """Over this rank's shards. If one call to a backend gives them all, they stay on its device, with no wait."""
     sums = torch.zeros(len(params), 2, dtype=torch.float64, device="cpu")
     batches: dict[tuple[Backend, torch.device], dict[int, Tensor]] = defaultdict(dict)
     for row, (param, whole) in enumerate(zip(params, tensors, strict=True)):
@@ -55,6 +55,6 @@ def _sum_squares(params: Sequence[Tensor], tensors: Sequence[Tensor], backends: 
     for (backend, _), batch in batches.items():
         found = backend.sum_squares(list(batch.values()), finite_only)
         if len(batch) == len(params):
-            return sum_over_shards(found, params)
+            return found
         sums[list(batch)] = found.cpu().double()
-    return sum_over_shards(sums, params)
+    return sums

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +17,9 @@ from leanadam.backends import BackendName
 from leanadam.callers import called_by
 from leanadam.checkpoint.export import decoded, export_entry, torch_group
 from leanadam.checkpoint.load import load
-from leanadam.choices import number, one_of
+from leanadam.choices import one_of
 from leanadam.formats import FORMATS, moment_names
+from leanadam.gradients import STEPPERS
 from leanadam.memory import MemoryReport, report_tensor
 from leanadam.options import (
     NOT_PER_GROUP,
@@ -30,8 +30,8 @@ from leanadam.options import (
     tidy_group,
 )
 from leanadam.placement import PlacementName, Settings, Traffic
+from leanadam.settings import AccumulateName, GradientsName, StepSettings, norm_limit
 from leanadam.slots import Member, Slot, members
-from leanadam.stepper import Stepper
 from leanadam.stored import Stored
 
 
@@ -50,6 +50,8 @@ class SharedOptions(TypedDict, total=False):
     state_keys: Sequence[str] | None
     cpu_threads: int | None
     offload_dir: str | os.PathLike[str] | None
+    gradients: GradientsName
+    accumulate_in: AccumulateName
     max_grad_norm: float | None
     process_group: Any
     backend: BackendName
@@ -85,6 +87,9 @@ class Adam(torch.optim.Optimizer):
         mem_fraction_static: Caps a swap's budget at this share of the device's free memory.
         state_keys: The moments that a swap takes off the device, by their names in torch. `None` is all.
         cpu_threads: For the native kernel. `None` follows `torch.get_num_threads()`.
+        gradients: `"keep"` leaves them in `.grad`. During the backward pass, `"offload"` adds each into a sum on the
+            host, and `"release"` updates its parameter, which rules out clipping and accumulation. Both then free it.
+        accumulate_in: The dtype of those sums.
         max_grad_norm: Clips the global gradient norm inside the step. A non-finite norm skips the step.
         process_group: The ranks to take that norm over, where each has its own parameters. `None` is those of the
             ZeroRedundancyOptimizer or fairscale OSS that builds this optimizer, if one does.
@@ -117,6 +122,8 @@ class Adam(torch.optim.Optimizer):
         state_keys: Sequence[str] | None = None,
         cpu_threads: int | None = None,
         offload_dir: str | os.PathLike[str] | None = None,
+        gradients: GradientsName = "keep",
+        accumulate_in: AccumulateName = "fp32",
         max_grad_norm: float | None = None,
         process_group: Any = None,
         backend: BackendName = "auto",
@@ -142,17 +149,17 @@ class Adam(torch.optim.Optimizer):
             "seed": seed,
         }
         tidy_group(defaults)
-        self._settings: dict[str, Any] = {
-            "backend": backend,
-            "max_grad_norm": None if max_grad_norm is None else _norm_limit("max_grad_norm", max_grad_norm),
-            "process_group": process_group,
-            "placement": Settings(
-                placement, buffer_bytes, mem_fraction_static, state_keys, cpu_threads, offload_dir
-            ).checked(),
-        }
-        self._stepper = Stepper(**self._settings)
+        where = Settings(placement, buffer_bytes, mem_fraction_static, state_keys, cpu_threads, offload_dir)
+        settings = StepSettings(backend, gradients, accumulate_in, max_grad_norm, process_group, where).checked()
+        self._stepper = STEPPERS[settings.gradients](settings)
         super().__init__(params, defaults)
         self._stepper.slots.overrides = self._by_position(state_overrides or {})
+        self._stepper.begin(self.param_groups, self.state)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The global gradient norm, before clipping, that the last step or `clip_grad_norm_` took, if it took one."""
+        return self._stepper.grad_norm
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         zero = self._stepper.zero
@@ -169,6 +176,7 @@ class Adam(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        self._stepper.watch(self.param_groups, self.state)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -189,10 +197,11 @@ class Adam(torch.optim.Optimizer):
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Returns the global gradient norm, and has the next step clip to `max_norm`. `.grad` is not written."""
-        return torch.tensor(self._stepper.clip_next_step(self.param_groups, _norm_limit("max_norm", max_norm)))
+        return torch.tensor(self._stepper.clip_next_step(self.param_groups, norm_limit("max_norm", max_norm)))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._stepper.forget_clipping()
+        self._stepper.forget_gradients()
+        self._stepper.watch(self.param_groups, self.state)
         super().zero_grad(set_to_none)
 
     @torch.no_grad()
@@ -210,15 +219,19 @@ class Adam(torch.optim.Optimizer):
 
     def memory(self) -> MemoryReport:
         """What the state takes, and where. Before the first step: what it will take."""
-        placement = self._stepper.placement
-        if reports := tuple(
-            report_tensor(each.label, slot, stored, placement) for each, slot, stored in self._states()
-        ):
-            buffers = placement.buffer_bytes()
-            return MemoryReport(reports, True, buffers.get("device", 0), buffers.get("host", 0))
+        stepper, placement = self._stepper, self._stepper.placement
+        if states := self._states():
+            tensors = tuple(report_tensor(each.label, slot, stored, placement) for each, slot, stored in states)
+            return MemoryReport.of(tensors, True, placement.buffer_bytes(), stepper.gradient_bytes())
         trainable = (member for member in members(self.param_groups) if member.param.requires_grad)
-        slots = ((member.label, self._stepper.slots.inspect(member, None).slot) for member in trainable)
-        return MemoryReport(tuple(report_tensor(label, slot, None, placement) for label, slot in slots), False)
+        slots = [(member.label, stepper.slots.inspect(member, None).slot) for member in trainable]
+        needs, tensors = (
+            [slot.need for _, slot in slots],
+            tuple(report_tensor(*each, None, placement) for each in slots),
+        )
+        return MemoryReport.of(
+            tensors, False, stepper.forecast_buffer_bytes(needs), stepper.forecast_gradient_bytes(needs)
+        )
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, Tensor]:
@@ -268,6 +281,7 @@ class Adam(torch.optim.Optimizer):
             result = pre_hook(self, state_dict)
             state_dict = state_dict if result is None else result
         load(state_dict, self.param_groups, self.state, self._stepper.slots, self._ALWAYS_DECOUPLED)
+        self._stepper.watch(self.param_groups, self.state)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -276,7 +290,7 @@ class Adam(torch.optim.Optimizer):
         return {
             **super().__getstate__(),
             "state": state,
-            "_settings": self._settings,
+            "_settings": self._stepper.settings,
             "_overrides": self._stepper.slots.overrides,
         }
 
@@ -286,8 +300,10 @@ class Adam(torch.optim.Optimizer):
         for key in set(self.defaults) - keys:  # torch adds one, which new groups would inherit
             del self.defaults[key]
         if "_settings" in state:
-            self._stepper = Stepper(**self._settings)
+            settings = self.__dict__.pop("_settings")
+            self._stepper = STEPPERS[settings.gradients](settings)
             self._stepper.slots.overrides = self.__dict__.pop("_overrides")
+            self._stepper.watch(self.param_groups, self.state)
 
     def _state_for(self, params: Sequence[Tensor]) -> str:
         """The `state` of a group that names none."""
@@ -343,11 +359,3 @@ class AdamW(Adam):
         if not options.get("decoupled_weight_decay", True):
             raise ValueError(f"{type(self).__name__} always decouples weight decay: use Adam for L2 decay.")
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
-
-
-def _norm_limit(option: str, value: float) -> float:
-    if value == math.inf:  # takes the norm, and skips non-finite steps, without clipping
-        return value
-    if number(option, value) == 0:
-        raise ValueError(f"Invalid {option}: 0 would zero every gradient. Use None or inf for no clipping.")
-    return float(value)

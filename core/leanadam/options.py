@@ -11,7 +11,7 @@ from torch import Tensor
 from leanadam.choices import flag, integer, number, one_of
 from leanadam.formats import FORMATS
 from leanadam.placement import Settings
-from leanadam.plan import LARGEST_BLOCK, SMALLEST_BLOCK, Storage
+from leanadam.plans import LARGEST_BLOCK, SMALLEST_BLOCK, Storage
 from leanadam.rules import RULES, Hyperparameters
 from leanadam.weights import WEIGHT_MODES
 
@@ -22,7 +22,10 @@ GROUP_KEYS = (*Hyperparameters._fields, "state", "weights", "block_size", "seed"
 """The same for every variant, and never added to: `torch.distributed.checkpoint` needs each key to be in the file."""
 
 NOT_PER_GROUP = {
-    **dict.fromkeys(("max_grad_norm", "backend", "state_overrides", *Settings._fields), "pass it to the optimizer"),
+    **dict.fromkeys(
+        ("max_grad_norm", "backend", "gradients", "accumulate_in", "state_overrides", *Settings._fields),
+        "pass it to the optimizer",
+    ),
     "use_fp16_stats": "give the group 'state'",
     "bf16_stochastic_round": "give the group 'weights'",
     "kahan_sum": "give the group 'weights'",

@@ -37,6 +37,12 @@ def parse_options(options: str | Mapping[str, Any], hints: Mapping[str, Any], ow
     return parsed
 
 
+def parse_size(text: str) -> int | None:
+    """The bytes in `"24GB"`, `"24 GiB"` or `"24g"`."""
+    size = _SIZE.fullmatch(text.strip())
+    return size and int(float(size[1]) * (1024 if size[3] else 1000) ** ("kmgt".index(size[2].lower()) + 1))
+
+
 def _by_key(pairs: typing.Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for typed, value in pairs:
@@ -66,8 +72,8 @@ def _parse_value(key: str, value: Any, hint: Any) -> Any:
         return value
     if hint is bool:
         return one_of(key, text, _TRUE + _FALSE) in _TRUE
-    if key.endswith("_bytes") and (size := _SIZE.fullmatch(text)):
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** ("kmgt".index(size[2].lower()) + 1))
+    if key.endswith("_bytes") and (size := parse_size(text)) is not None:
+        return size
     try:
         return hint(text)
     except ValueError:

@@ -24,7 +24,7 @@ from leanadam.formats import FORMATS
 from leanadam.layout import Layout, TensorSpec
 from leanadam.options import GroupOptions, read_group
 from leanadam.placement import Need, Placement
-from leanadam.plan import PARAMETER_DTYPES, Plan, Storage, make_plan
+from leanadam.plans import PARAMETER_DTYPES, Plan, Storage, make_plan
 from leanadam.sharding import Shard, local, shard_of
 from leanadam.stored import Offloaded, Stored, tensors_in, unwrapped
 from leanadam.subclasses import is_subclass
@@ -93,7 +93,7 @@ class Slot:
 
     @property
     def need(self) -> Need:
-        return Need(self.plan, self.layout, self.device)
+        return Need(self.plan, self.layout, self.device, self.dtype)
 
     def fits(self, member: Member) -> bool:
         param = member.param
@@ -155,6 +155,8 @@ class Slots:
         self._backends, self._placement, self._zero = backends, placement, zero
         self.overrides: Mapping[int, str] = {}
         """Formats by position, which outlasts a wrapper's swapping of the parameters."""
+        self.grad_dtype: torch.dtype | None = None
+        """That of all gradients, if the step does not read `.grad`."""
         self.adopted_weights: dict[int, str] = {}
         """By group number: a mode that the group has from a checkpoint, and not because the user asked for it."""
 
@@ -253,7 +255,7 @@ class Slots:
         plan = make_plan(storage._replace(format=state_format), shard.shape, param.dtype, automatic)
         self._placement.refuse(plan)
         subclass, layout = is_subclass(local(param)), plan.layout(shard.shape, shard.local_shape)
-        grad_dtype = param.dtype if param.grad is None else param.grad.dtype
+        grad_dtype = self.grad_dtype or (param.dtype if param.grad is None else param.grad.dtype)
         slot = Slot(
             storage=storage,
             dtype=param.dtype,

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import os
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanadam import rules
+from leanadam import hooks, rules
 from leanadam.backends import Backend, Backends, Work
 from leanadam.callers import called_by
-from leanadam.norms import gradient_norm, root_mean_squares
+from leanadam.norms import local_sums, root_mean_squares, total_norm
 from leanadam.options import GroupOptions, read_group, refuse_misplaced
-from leanadam.placement import PLACEMENTS, Settings
-from leanadam.roster import Groups, Roster, with_gradients
+from leanadam.placement import PLACEMENTS, Need
+from leanadam.roster import GradOf, Groups, Roster, with_gradients
+from leanadam.settings import StepSettings
 from leanadam.sharding import local
-from leanadam.slots import Slots, State
+from leanadam.slots import Slot, Slots, State
+from leanadam.stored import Stored
 from leanadam.subclasses import plain
 from leanadam.zero import ZeroWrapper
 
@@ -43,29 +47,65 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class Stepper:
-    """Holds all that an optimizer changes beside its state and groups, since wrappers hide its own attributes."""
+    """Holds all that an optimizer changes beside its state and groups, since wrappers hide its own attributes.
 
-    def __init__(self, backend: str, max_grad_norm: float | None, process_group: Any, placement: Settings) -> None:
-        self.zero = ZeroWrapper.among_callers()
-        self._backends = Backends(backend, placement.cpu_threads)
-        self.placement = PLACEMENTS[placement.placement](placement)
-        if placement.placement in ("cpu", "disk") and placement.cpu_threads is None:
-            _mention_one_thread()
-        self.slots = Slots(self._backends, self.placement, self.zero)
-        self._max_grad_norm = max_grad_norm
-        self._process_group = self.zero.process_group if self.zero and process_group is None else process_group
+    This one leaves gradients where they are. Those in `gradients/` take them during the backward pass.
+    """
+
+    def __init__(self, settings: StepSettings) -> None:
+        self.settings, self.zero = settings, ZeroWrapper.among_callers()
+        self.backends = Backends(settings.backend, settings.placement.cpu_threads)
+        self.placement = PLACEMENTS[settings.placement.placement](settings.placement)
+        self.slots = Slots(self.backends, self.placement, self.zero)
+        self.grad_norm: float | None = None
+        self._process_group = settings.process_group or (self.zero and self.zero.process_group)
+        self._grad_of: GradOf = operator.attrgetter("grad")
         self._pending_clip: _PendingClip | None = None
         self._roster: Roster | None = None
 
+    def watch(self, groups: Groups, state: State) -> None:
+        """Called whenever the parameters may have changed."""
+
+    def begin(self, groups: Groups, state: State) -> None:
+        """Called once, when the optimizer has its parameters."""
+        if self.settings.placement.placement in ("cpu", "disk") and self.settings.placement.cpu_threads is None:
+            _mention_one_thread()
+        self.watch(groups, state)
+        if self.settings.gradients == "keep":
+            hooks.detach(param for group in groups for param in group["params"])
+
     def clip_next_step(self, groups: Groups, max_norm: float) -> float:
-        pairs = list(with_gradients(groups))
+        pairs = list(with_gradients(groups, self._grad_of))
         grads = [grad for _, grad in pairs]
         norm = self._norm([member.param for member, _ in pairs], grads)
         self._pending_clip = _PendingClip(max_norm, norm, list(map(weakref.ref, grads)), _versions(grads))
         return norm
 
-    def forget_clipping(self) -> None:
+    def share_norm(self, norm: float) -> None:
+        """Has the pending clip go by the norm of more gradients than this optimizer's."""
+        self._pending_clip = self._pending_clip and self._pending_clip._replace(norm=norm)
+
+    def forget_gradients(self) -> None:
         self._pending_clip = None
+
+    def gradient_bytes(self) -> int:
+        """Of host memory that is kept for gradients."""
+        return 0
+
+    def forecast_gradient_bytes(self, needs: Sequence[Need]) -> int:
+        return 0
+
+    def batches_of(self, needs: Sequence[Need]) -> list[Sequence[Need]]:
+        """What the placement is given at a time."""
+        return [needs]
+
+    def forecast_buffer_bytes(self, needs: Sequence[Need]) -> Counter[str]:
+        """What the placement's `buffer_bytes` will be, if its budget is not cut short by a full device."""
+        sizes: Counter[str] = Counter()
+        for device in {need.device for need in needs if need.device.type != "cpu"}:
+            batches = self.batches_of([need for need in needs if need.device == device])
+            sizes.update(self.placement.forecast_buffer_bytes(batches, self.settings.gradients != "offload"))
+        return sizes
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, groups: Groups, state: State) -> None:
@@ -77,7 +117,7 @@ class Stepper:
         if roster is None or not roster.is_current(groups, options, state):
             self._roster = None
             self._refuse_sums_over_partitions(options)
-            roster = Roster(groups, options, state, self.slots)
+            roster = Roster(groups, options, state, self.slots, self._grad_of)
         params, grads, slots, group_numbers = roster.params, roster.grads(), roster.slots, roster.group_numbers
 
         clip = self._clip_factor(params, grads)
@@ -94,14 +134,9 @@ class Stepper:
             return rules.coefficients(options[group_number].hyperparameters, step, clip)
 
         def work_for(index: int) -> Work:
-            param, grad, slot, number = params[index], grads[index], slots[index], group_numbers[index]
+            param, slot, number = params[index], slots[index], group_numbers[index]
             stored = slot.stored(state[param], options[number].seed)
-            if slot.shard.distributed:
-                param, grad = local(param), local(grad, like=param)
-            scalars = coefficients(number, stored.step + 1)
-            if isinstance(own := rms.get(index), float):
-                return Work(param, grad, stored, rules.scaled_by_rms(scalars, own))
-            return Work(param, grad, stored, scalars, own)
+            return self._work(param, grads[index], stored, slot, coefficients(number, stored.step + 1), rms.get(index))
 
         for index in roster.subclassed:
             self._update_subclass(slots[index].backend, work_for(index))
@@ -123,13 +158,23 @@ class Stepper:
                 states = [roster.slots[i].stored(state[roster.params[i]], seed=0) for i in batch]
                 self.placement.prefetch(device, states)
 
+    @staticmethod
+    def _work(
+        param: Tensor, grad: Tensor, stored: Stored, slot: Slot, scalars: rules.Coefficients, rms: float | Tensor | None
+    ) -> Work:
+        if slot.shard.distributed:
+            param, grad = local(param), local(grad, like=param)
+        if isinstance(rms, float):
+            return Work(param, grad, stored, rules.scaled_by_rms(scalars, rms))
+        return Work(param, grad, stored, scalars, rms)
+
     def _refuse_sums_over_partitions(self, options: Sequence[GroupOptions]) -> None:
         """DeepSpeed swaps the parameters of an optimizer that exists already for flat partitions of the model."""
         if not called_by("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"):
             return
         if any(each.hyperparameters.rule == "rms_scaled" for each in options):
             raise RuntimeError("AdamWScale needs whole tensors, and DeepSpeed's ZeRO flattens them: use FSDP2.")
-        if self._max_grad_norm is not None and self._process_group is None:
+        if self.settings.max_grad_norm is not None and self._process_group is None:
             raise RuntimeError("max_grad_norm would see one of DeepSpeed's partitions: use its gradient_clipping.")
 
     def _rms_of_scaled(self, roster: Roster, options: Sequence[GroupOptions]) -> dict[int, float | Tensor]:
@@ -137,12 +182,15 @@ class Stepper:
         if not any(scaled):
             return {}
         indices = [index for index, number in enumerate(roster.group_numbers) if scaled[number]]
-        rms = root_mean_squares([roster.params[i] for i in indices], self._backends)
-        slots = [roster.slots[index] for index in indices]
+        params, slots = [roster.params[i] for i in indices], [roster.slots[i] for i in indices]
+        return dict(zip(indices, self._rms(params, slots), strict=True))
+
+    def _rms(self, params: Sequence[Tensor], slots: Sequence[Slot]) -> Sequence[float | Tensor]:
+        rms = root_mean_squares(params, self.backends)
         stays = rms.dtype == torch.float32 and all(
-            slot.backend.reads_rms and slot.device == rms.device for slot in slots
+            each.backend.reads_rms and each.device == rms.device for each in slots
         )
-        return dict(zip(indices, rms.unbind() if stays else rms.tolist(), strict=True))
+        return rms.unbind() if stays else rms.tolist()
 
     def _update_subclass(self, backend: Backend, work: Work) -> None:
         weights = plain(work.weights)
@@ -151,15 +199,17 @@ class Stepper:
             work.weights.copy_(weights)
 
     def _norm(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float:
-        return gradient_norm(params, grads, self._backends, self._process_group)
+        self.grad_norm = total_norm(local_sums(params, grads, self.backends, False), params, self._process_group)
+        return self.grad_norm
 
     def _clip_factor(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float | None:
         """What gradients are multiplied by, or `None` to skip the step."""
-        pending, self._pending_clip = self._pending_clip, None
-        if pending is None and self._max_grad_norm is None:
+        pending, self._pending_clip, max_grad_norm = self._pending_clip, None, self.settings.max_grad_norm
+        if pending is None and max_grad_norm is None:
+            self.grad_norm = None
             return 1.0
         norm = pending.norm if pending and pending.is_of(grads) else self._norm(params, grads)
-        limit = min(pending.limit if pending else math.inf, self._max_grad_norm or math.inf)
+        limit = min(pending.limit if pending else math.inf, max_grad_norm or math.inf)
         return min(limit / (norm + 1e-6), 1.0) if math.isfinite(norm) else None  # as torch's clip_grad_norm_
 
 

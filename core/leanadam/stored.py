@@ -11,7 +11,7 @@ from torch import Tensor
 from leanadam.formats import StateTile
 from leanadam.layout import Layout, Per, Tile
 from leanadam.noise import Indices, Noise
-from leanadam.plan import Plan
+from leanadam.plans import Plan
 from leanadam.rules import Moments
 from leanadam.strided import read_range
 from leanadam.weights import WeightMode

@@ -34,10 +34,23 @@ def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any
     config = _with_embedding_state(config_class).parse(args.optim_args or "", **options)
     if config.weight_decay != args.weight_decay:
         raise ValueError("The Trainer would override the optimizer's weight_decay: set it in TrainingArguments alone.")
+    _refuse_conflicts(config.gradients, args)
     keywords = config.keywords()
     if config.embedding_state is not None:
         keywords["state_overrides"] = dict.fromkeys(_embedding_weights(model), config.embedding_state)
     return config.optimizer_class, keywords
+
+
+def _refuse_conflicts(gradients: str, args: Any) -> None:
+    remedies = {
+        "bf16=True in place of fp16=True, whose GradScaler must see the gradients": gradients != "keep" and args.fp16,
+        "FSDP2 in place of DeepSpeed": gradients != "keep" and args.deepspeed,
+        "max_grad_norm=0, since it can't clip": gradients == "release" and args.max_grad_norm,
+        "gradient_accumulation_steps=1": gradients == "release" and args.gradient_accumulation_steps > 1,
+    }
+    if needed := [remedy for remedy, applies in remedies.items() if applies]:
+        other = " gradients=offload clips and accumulates." * (gradients == "release")
+        raise ValueError(f"gradients={gradients} needs TrainingArguments with {', and '.join(needed)}.{other}")
 
 
 @functools.cache

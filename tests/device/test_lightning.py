@@ -85,7 +85,7 @@ def test_copies_start_at_the_chosen_point_of_batches_that_step(device, monkeypat
     scheduled = fit(device, [recorder, SwapScheduler(prefetch_at), checker], accumulate_grad_batches=2)
     # Five batches an epoch. Before the first step there is no state to fetch.
     assert seen == [(batch, gradients) for batch in (3, 4, 1, 3, 4)]
-    assert held == [0] * 10
+    assert held[1:] == [0] * 9  # the first is a forecast
     # Nothing that was prefetched came twice.
     assert scheduled.callback_metrics["leanadam/to_device_bytes"] == 2 * WEIGHT_BYTES
     assert scheduled.callback_metrics["leanadam/to_host_bytes"] == 2 * WEIGHT_BYTES

@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.usefixtures("simulator"), pytest.mark.filterwarnings("
 
 WAITS = [
     f"{path.name}:{number}"
-    for path in sorted((ROOT / "core/leanadam/placement").glob("*.py"))
+    for path in [*sorted((ROOT / "core/leanadam/placement").glob("*.py")), ROOT / "core/leanadam/gradients/sums.py"]
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if re.search(r"(?<!def )\b(host_)?wait_for\(", line)
 ]
@@ -33,8 +33,9 @@ WAITS = [
 def scenario(device, placement, seed):
     TIMELINE.random.seed(seed)
     options = {} if placement == "device" else {"buffer_bytes": MIB}
+    options |= {"gradients": "offload"} if placement == "offloaded gradients" else {"placement": placement}
     optimizer = leanadam.AdamW(
-        params_on(device, shapes=[(800, 301)]), placement=placement, weights="nearest", backend="torch", **options
+        params_on(device, shapes=[(800, 301)] * 2), weights="nearest", backend="torch", **options
     )
     return snapshot(train_late(optimizer, 2))
 
@@ -47,7 +48,7 @@ def goes_wrong(device, placement, expected, seed):
     return False
 
 
-@pytest.mark.parametrize("placement", ["swap", "cpu"])
+@pytest.mark.parametrize("placement", ["swap", "cpu", "offloaded gradients"])
 def test_every_order_that_the_waits_allow_gives_the_same_bits(device, placement):
     expected = scenario(device, "device", 0)
     assert not any(goes_wrong(device, placement, expected, seed) for seed in range(8))
@@ -57,7 +58,8 @@ def test_every_order_that_the_waits_allow_gives_the_same_bits(device, placement)
 def test_removing_any_one_wait_breaks_a_run(device, site):
     expected = scenario(device, "device", 0)
     TIMELINE.ignored_site = site
-    assert any(goes_wrong(device, placement, expected, seed) for seed in range(8) for placement in ("swap", "cpu"))
+    placements = {"sums": ["offloaded gradients"], "swap": ["swap"], "host": ["cpu"]}.get(site[:4], ["swap", "cpu"])
+    assert any(goes_wrong(device, placement, expected, seed) for seed in range(8) for placement in placements)
 
 
 def loads_of(operations, kind, per_load):

@@ -11,7 +11,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import leanadam
 from support import sharded_runs
-from support.lightning_runs import batches, make_module, make_network, make_trainer
+from support.lightning_runs import make_module, make_trainer
+from support.networks import batches, make_network
 from support.ranks import on_ranks
 from support.training import assert_same
 

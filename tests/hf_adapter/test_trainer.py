@@ -22,6 +22,33 @@ def registered(monkeypatch):
     leanadam_hf.unregister()
 
 
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize(
+    ("gradients", "arguments"),
+    [("offload", {"gradient_accumulation_steps": 4, "max_grad_norm": 0.1}), ("release", {"max_grad_norm": 0})],
+)
+def test_taking_gradients_trains_logs_and_resumes_as_keeping_them(tmp_path, gradients, arguments):
+    arguments |= {"optim": "lean_adamw", "adam_epsilon": 1e-3, "learning_rate": 0.01, "logging_steps": 1}
+    arguments |= {"per_device_train_batch_size": 2}
+    trainers = []
+    for run, mode in enumerate(("keep", gradients, gradients)):
+        trainers.append(make_trainer(tmp_path / str(run), optim_args=f"gradients={mode}", **arguments))
+        trainers[-1].train(resume_from_checkpoint=str(tmp_path / "1/checkpoint-3") if run == 2 else None)
+    kept, taken, resumed = trainers
+    torch.testing.assert_close(taken.model.state_dict(), kept.model.state_dict(), rtol=0, atol=1e-6)
+    assert_same(snapshot(resumed.optimizer), snapshot(taken.optimizer))
+    norms = [[each["grad_norm"] for each in trainer.state.log_history[:-1]] for trainer in (kept, taken)]
+    assert min(norms[0]) > 0.1
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4)
+
+
+@pytest.mark.usefixtures("registered")
+def test_release_refuses_the_trainers_clipping_and_accumulation_up_front(tmp_path):
+    trainer = make_trainer(tmp_path, optim="adamw_8bit", optim_args="gradients=release", gradient_accumulation_steps=2)
+    with pytest.raises(ValueError, match=r"max_grad_norm=0.*gradient_accumulation_steps=1"):
+        trainer.create_optimizer()
+
+
 def test_a_bitsandbytes_run_resumes_under_leanadam(tmp_path):
     theirs = make_trainer(tmp_path / "a", optim="adamw_8bit", learning_rate=0.01)
     theirs.train()

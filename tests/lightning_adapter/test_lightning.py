@@ -4,13 +4,15 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.cli import LightningCLI, OptimizerCallable
 from torch import nn
 
 import leanadam
 from leanadam import cli
 from leanadam_lightning import SwapScheduler, configure_optimizers
-from support.lightning_runs import batches, make_module, make_network, make_trainer
+from support.lightning_runs import make_module, make_trainer
+from support.networks import batches, make_network
 from support.training import assert_same, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -31,6 +33,37 @@ def test_each_name_trains_and_resumes_exactly(tmp_path, name, package, precision
     assert type(unbroken) is leanadam.VARIANTS[name].config.optimizer_class
     assert {entry["step"].item() for entry in resumed.state_dict()["state"].values()} == {6}
     assert_same(snapshot(resumed), snapshot(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("gradients", "settings"), [("offload", {"accumulate_grad_batches": 4, "gradient_clip_val": 0.1}), ("release", {})]
+)
+def test_taking_gradients_trains_as_keeping_them_and_logs_the_true_norm(gradients, settings):
+    norms = []
+
+    def note_norm(trainer, module, optimizer):
+        norms.append(torch.nn.utils.get_total_norm([param.grad for param in module.parameters()]).item())
+
+    kept, taken = (make_module("lean_adamw", lr=0.01, eps=1e-3, gradients=mode) for mode in ("keep", gradients))
+    make_trainer(callbacks=[LambdaCallback(on_before_optimizer_step=note_norm)], **settings).fit(kept, batches())
+    (trainer := make_trainer(**settings)).fit(taken, batches())
+    torch.testing.assert_close(taken.state_dict(), kept.state_dict(), rtol=0, atol=1e-6)
+    if gradients == "offload":
+        assert trainer.callback_metrics["leanadam/grad_norm"].item() == pytest.approx(norms[-1], rel=1e-5)
+        assert min(norms) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("gradients", "settings", "remedy"),
+    [
+        ("release", {"gradient_clip_val": 1}, "no gradient_clip_val"),
+        ("release", {"accumulate_grad_batches": 2}, "accumulate_grad_batches=1"),
+        ("offload", {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, "'norm'"),
+    ],
+)
+def test_settings_that_a_gradient_mode_cannot_honour_are_refused_up_front(gradients, settings, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        make_trainer(**settings).fit(make_module(gradients=gradients), batches())
 
 
 def test_a_converted_checkpoint_resumes_as_the_original_does(tmp_path):

@@ -7,7 +7,9 @@ import torch
 
 import fairseq_translation
 import fsdp2
+import leanadam_hf
 import lightning_lm
+import llama_8b
 import plain_loop
 from support import fairseq_runs
 from support.ranks import on_ranks
@@ -42,6 +44,21 @@ def test_the_lightning_model_learns(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lightning_lm.main(["--steps", "8"])
     assert float(re.search(r"Loss after 8 steps: ([\d.]+)", capsys.readouterr().out)[1]) < 4.5  # from 5.7
+
+
+def test_the_scaled_down_llama_learns_with_its_gradients_offloaded(capsys, tmp_path):
+    try:
+        llama_8b.main(["--small", "--steps", "4", "--output", str(tmp_path)])
+    finally:
+        leanadam_hf.unregister()
+    output = capsys.readouterr().out
+    losses, norms = (
+        [float(each) for each in re.findall(rf"'{key}': '?([\d.]+)", output)] for key in ("loss", "grad_norm")
+    )
+    assert losses[-1] < losses[0] - 0.5
+    assert min(norms) > 0.5
+    assert "sums of gradients" in output
+    assert (tmp_path / "model.safetensors").exists()
 
 
 def test_t5_learns_in_bf16_with_no_hub(tmp_path):

@@ -1,18 +1,7 @@
 import lightning
-import torch
-from torch import nn
 
 import leanadam_lightning
-from support.training import randn
-
-
-def make_network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(64, 96), nn.LayerNorm(96), nn.Tanh(), nn.Linear(96, 64))
-
-
-def batches(count=8):
-    return torch.utils.data.DataLoader(randn((4 * count, 64), 0), batch_size=4)
+from support.networks import make_network
 
 
 def make_module(optimizer="adamw_8bit", package=lightning, **options):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import typing
 import warnings
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from leanadam.backends.base import Backend, Work
 from leanadam.backends.native import DTYPES, NativeBackend
 from leanadam.backends.reference import TorchBackend
 from leanadam.choices import one_of
-from leanadam.plan import Plan
+from leanadam.plans import Plan
 
 if TYPE_CHECKING:
     from leanadam.backends.triton import TritonBackend
@@ -68,6 +69,19 @@ class Backends:
         if self._obstacle(name, device, dtype, subclass=False):
             return self._torch
         return self._kernel(name, lambda triton: triton.rehearse_sums(device, dtype))
+
+    def reason(self, device: torch.device) -> str:
+        """For the choice that has been made for `device`."""
+        name = self._kernel_name(device)
+        if name in self.failures:
+            return f"{self.failures[name]}. {_REMEDIES[name]}"
+        if name == "native":
+            return (
+                "LEANADAM_ISA asks for it"
+                if os.environ.get("LEANADAM_ISA")
+                else "that is the best instruction set that this processor and this build share"
+            )
+        return "its kernel compiles and runs there" if name == "triton" else f"leanadam has no kernel for {device.type}"
 
     def _kernel(self, name: str, rehearse: Callable[[TritonBackend], None]) -> Backend:
         if name == "triton" and (triton := self._load_triton()):

@@ -15,7 +15,7 @@ from leanadam.checkpoint.values import OTHER_MODEL, local_part, read_step, read_
 from leanadam.choices import integer
 from leanadam.formats import FORMATS_BY_ID
 from leanadam.layout import Layout, Per, TensorSpec
-from leanadam.plan import LARGEST_BLOCK, Plan
+from leanadam.plans import LARGEST_BLOCK, Plan
 from leanadam.sharding import Shard, is_distributed
 from leanadam.stored import Stored, unwrapped
 from leanadam.weights import WEIGHT_MODES_BY_ID

@@ -14,7 +14,7 @@ from leanadam.checkpoint.values import OTHER_MODEL, START_AFRESH, local_part, re
 from leanadam.choices import number
 from leanadam.formats import moment_names
 from leanadam.layout import ceil_div
-from leanadam.plan import PARAMETER_DTYPES
+from leanadam.plans import PARAMETER_DTYPES
 from leanadam.rules import Moments
 from leanadam.strided import read_range
 from leanadam.weights import KAHAN, WIDE

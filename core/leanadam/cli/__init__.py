@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import leanadam
-from leanadam.cli import convert, inspect
+from leanadam.cli import convert, info, inspect, plan
 
-_COMMANDS = {"inspect": inspect, "convert": convert}
+_COMMANDS = {"plan": plan, "info": info, "inspect": inspect, "convert": convert}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -21,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     try:
         _COMMANDS[args.command].run(args)
+    except BrokenPipeError:  # as under `| head`
+        sys.exit(1)
     except OSError as error:
         sys.exit(f"leanadam: {error.filename}: {error.strerror}." if error.filename else f"leanadam: {error}")
     except (ValueError, MemoryError) as error:

@@ -23,7 +23,7 @@ from leanadam.optimizer import AdamW
 from leanadam.options import read_group
 from leanadam.placement import PLACEMENTS, Need, Placement, Settings
 from leanadam.placement.resident import CPU
-from leanadam.plan import make_plan
+from leanadam.plans import make_plan
 from leanadam.stored import Stored
 from leanadam.weights import NEAREST
 
@@ -87,12 +87,12 @@ def _converted(
         weights = NEAREST if target == "torch" else state.source.weights
         asked = options[id(state.group)].storage._replace(weights=weights, amsgrad=state.source.amsgrad)
         plan = make_plan(asked, state.shape, state.stand_in.dtype, weights)
-        return Need(plan, plan.layout(state.shape, state.shape), CPU)
+        return Need(plan, plan.layout(state.shape, state.shape), CPU, state.stand_in.dtype)
 
     workspace.reserve([need(state) for state in optimizer.states])
     entries = {}
     for state in optimizer.states:
-        source, (plan, layout, _) = state.source, need(state)
+        source, (plan, layout, *_) = state.source, need(state)
         stored = Stored(
             plan,
             layout,

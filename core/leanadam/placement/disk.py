@@ -30,7 +30,7 @@ from leanadam.placement.host_memory import Pool, aligned, carve
 from leanadam.placement.resident import Need, update_tile
 from leanadam.placement.ring import plan_loads
 from leanadam.placement.settings import Settings
-from leanadam.plan import Plan
+from leanadam.plans import Plan
 from leanadam.stored import Stored
 from leanadam.weights import STOCHASTIC, WeightMode
 
@@ -79,7 +79,10 @@ class Disk(Host):
         def size_of(index: int, tile: Tile) -> int:
             return sum(spec.tile_bytes(tile) for spec in states[index].plan.specs)
 
-        loads = [load.pieces for load in plan_loads(states, _WINDOW, size_of, most_elements=2**22)]
+        loads = [
+            load.pieces
+            for load in plan_loads([state.layout for state in states], _WINDOW, size_of, most_elements=2**22)
+        ]
         for number, pieces in enumerate(loads):
             for index, tile in itertools.chain(*loads[number + _READ_AHEAD * bool(number) : number + _READ_AHEAD + 1]):
                 self._advise(states[index].cut(tile), mmap.MADV_WILLNEED)

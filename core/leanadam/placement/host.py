@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 from leanadam.backends import Backend, Work
-from leanadam.layout import TensorSpec, Tile
+from leanadam.layout import Layout, TensorSpec, Tile
 from leanadam.placement.host_memory import pinned, require_host_memory
 from leanadam.placement.resident import CPU, Need, Placement, update_in_place
-from leanadam.placement.ring import DEPTH, Buffer, Load, Ring, plan_loads
-from leanadam.placement.settings import DEFAULT_BUFFER_BYTES, Settings
-from leanadam.strided import copy_from_range, copy_to_range
+from leanadam.placement.ring import Buffer, Load, Ring, buffer_sizes, host_capacity, plan_loads, power_of_two
+from leanadam.placement.settings import Settings
+from leanadam.strided import copy_from_range, copy_to_range, read_range
 from leanadam.weights import EXACT, WeightMode
 
 
@@ -25,8 +26,6 @@ class Host(Placement):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._rings: dict[torch.device, Ring] = {}
-        # A power of two, which any pinned allocator gives without waste.
-        self._capacity = 1 << (((settings.buffer_bytes or DEFAULT_BUFFER_BYTES) // DEPTH).bit_length() - 1)
 
     def tier(self, spec: TensorSpec, device: torch.device) -> str:
         return "host"
@@ -42,11 +41,8 @@ class Host(Placement):
             self._update_on_host(backend, batch)
             return
         works = list(batch)
-
-        def size_of(index: int, tile: Tile) -> int:
-            return tile.size * (works[index].weights.dtype.itemsize + works[index].grad.dtype.itemsize)
-
-        loads = list(plan_loads([work.state for work in works], self._capacity, size_of))
+        widths = [sum(each.itemsize for each in (work.weights, work.grad) if not each.is_cpu) for work in works]
+        loads = self._loads([work.state.layout for work in works], widths)
         ring = self._ring(device, loads)
         try:
             ring.device.download.wait_for(ring.device.compute().mark())
@@ -65,6 +61,20 @@ class Host(Placement):
     def buffer_bytes(self) -> dict[str, int]:
         return {"host": sum(ring.size for ring in self._rings.values())}
 
+    def forecast_buffer_bytes(self, batches: Sequence[Sequence[Need]], moves_gradients: bool) -> dict[str, int]:
+        loads = [
+            self._loads(
+                [need.layout for need in needs], [need.dtype.itemsize * (1 + moves_gradients) for need in needs]
+            )
+            for needs in batches
+        ]
+        return {"host": sum(map(power_of_two, buffer_sizes(loads)))}
+
+    def _loads(self, layouts: Sequence[Layout], widths: Sequence[int]) -> list[Load]:
+        """`widths` are the bytes that come over for each element."""
+        capacity = host_capacity(self._settings.buffer_bytes)
+        return list(plan_loads(layouts, capacity, lambda index, tile: tile.size * widths[index]))
+
     def _update_on_host(self, backend: Backend, batch: Iterable[Work]) -> None:
         update_in_place(backend, batch)
 
@@ -73,7 +83,7 @@ class Host(Placement):
             self._rings[device] = Ring(device, self.traffic)
         ring = self._rings[device]
         for number, needed in ring.shortfall(loads).items():
-            size = 1 << (needed - 1).bit_length()
+            size = power_of_two(needed)
             require_host_memory(size)
             (ring[number].memory,) = pinned([size], ring.device)
         return ring
@@ -82,13 +92,19 @@ class Host(Placement):
 def _fetch(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
     buffer.clear()
     ring.device.download.wait_for(buffer.left)
+
+    def fetched(tensor: Tensor, tile: Tile) -> Tensor:
+        if tensor.is_cpu:  # a sum of gradients
+            return read_range(tensor, tile.start, tile.stop)
+        part = buffer.take(tile.size, tensor.dtype)
+        copy_from_range(part, tensor, tile.start, ring.device.has_streams)
+        ring.device.traffic.to_host_bytes += part.nbytes
+        return part
+
     with ring.device.download.running():
         for index, tile in load.pieces:
             work = works[index]
-            weights, grad = (buffer.take(tile.size, tensor.dtype) for tensor in (work.weights, work.grad))
-            copy_from_range(weights, work.weights, tile.start, ring.device.has_streams)
-            copy_from_range(grad, work.grad, tile.start, ring.device.has_streams)
-            ring.device.traffic.to_host_bytes += weights.nbytes + grad.nbytes
+            weights, grad = fetched(work.weights, tile), fetched(work.grad, tile)
             buffer.contents.append(Work(weights, grad, work.state.cut(tile), work.coefficients))
     buffer.arrived = ring.device.download.mark()
 

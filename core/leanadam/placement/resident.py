@@ -12,13 +12,14 @@ from leanadam.backends import Backend, Work
 from leanadam.layout import Layout, TensorSpec, Tile
 from leanadam.placement.device import Traffic
 from leanadam.placement.settings import Settings
-from leanadam.plan import Plan
+from leanadam.plans import Plan
 from leanadam.stored import TILE, Stored
 from leanadam.strided import copy_to_range
 from leanadam.weights import STOCHASTIC, WeightMode
 
 CPU = torch.device("cpu")
 
+_UPLOAD = 2**21  # elements of a gradient that come back from the host at a time
 _BATCH = 100  # tensors a call: few enough that their descriptions stay in cache, and die before a garbage collection
 
 
@@ -28,7 +29,8 @@ class Need(NamedTuple):
     plan: Plan
     layout: Layout
     device: torch.device
-    """The parameter's."""
+    dtype: torch.dtype
+    """Both are the parameter's."""
 
 
 class Placement:
@@ -72,6 +74,10 @@ class Placement:
         """What is kept beside the state, by tier."""
         return {}
 
+    def forecast_buffer_bytes(self, batches: Sequence[Sequence[Need]], moves_gradients: bool) -> dict[str, int]:
+        """`buffer_bytes` after `update` has had these batches, which are of one accelerator."""
+        return {}
+
     def _home(self, spec: TensorSpec, device: torch.device) -> torch.device:
         return device if self.tier(spec, device) == "device" else CPU
 
@@ -80,13 +86,14 @@ class Placement:
 
 
 def update_in_place(backend: Backend, batch: Iterable[Work]) -> None:
-    """Steps work whose weights, gradient and state are on one device."""
+    """Steps work whose weights and state are on one device. The gradient is there too, or on the host."""
     ready = []
     for work in batch:
-        if work.weights.is_contiguous() and work.grad.is_contiguous() and not _needs_narrowing(work):
+        weights, grad = work.weights, work.grad
+        if weights.is_contiguous() and grad.is_contiguous() and _is_readable(grad, weights):
             ready.append(work)
         else:
-            for tile in work.state.tiles(copy_limit()):
+            for tile in work.state.tiles(copy_limit() if grad.device == weights.device else _UPLOAD):
                 update_tile(backend, work, tile, work.state.cut(tile))
         if len(ready) == _BATCH:
             backend.update(ready)
@@ -102,10 +109,13 @@ def copy_limit() -> int:
 def update_tile(backend: Backend, work: Work, tile: Tile, state: Stored) -> None:
     """Steps one tile, whose state is `state`, through copies of what the backend can't take as it is."""
     part = work.cut(tile, state)
-    backend.update([part._replace(grad=part.grad.float()) if _needs_narrowing(part) else part])
+    if not _is_readable(part.grad, part.weights):
+        narrows = part.grad.dtype is torch.float64 and part.weights.dtype is not torch.float64
+        part = part._replace(grad=(part.grad.float() if narrows else part.grad).to(part.weights.device))
+    backend.update([part])
     if not work.weights.is_contiguous():
         copy_to_range(work.weights, tile.start, part.weights)
 
 
-def _needs_narrowing(work: Work) -> bool:
-    return work.grad.dtype is torch.float64 and work.weights.dtype is not torch.float64
+def _is_readable(grad: Tensor, weights: Tensor) -> bool:
+    return grad.is_cpu == weights.is_cpu and (grad.dtype is not torch.float64 or weights.dtype is torch.float64)

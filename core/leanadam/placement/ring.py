@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanadam.layout import Tile
+from leanadam.layout import Layout, Tile
 from leanadam.placement.device import Device, Traffic
 from leanadam.placement.host_memory import ALIGNMENT, aligned
-from leanadam.stored import Stored
+from leanadam.placement.settings import DEFAULT_BUFFER_BYTES
 
 DEPTH = 3
 """One buffer arriving, one being updated and one leaving."""
@@ -33,22 +33,21 @@ class Load(NamedTuple):
 
 
 def plan_loads(
-    states: Sequence[Stored], capacity: int, size_of: Callable[[int, Tile], int], most_elements: int | None = None
+    layouts: Sequence[Layout], capacity: int, size_of: Callable[[int, Tile], int], most_elements: int | None = None
 ) -> Iterator[Load]:
     """Packs tiles into loads of at most `capacity` bytes, or of one block. `size_of(index, tile)` is a tile's bytes."""
     pieces: list[Piece] = []
     used = 0
-    for index, state in enumerate(states):
-        limit = min(most_elements or capacity, state.layout.size)
+    for index, layout in enumerate(layouts):
+        limit = min(most_elements or capacity, layout.size)
         # Tiles shrink until the first, which is as large as any, fits.
         while (
-            limit > state.layout.block_size
-            and (size := size_of(index, next(state.tiles(limit)))) > capacity - _MOST_PADDING
+            limit > layout.block_size and (size := size_of(index, next(layout.tiles(limit)))) > capacity - _MOST_PADDING
         ):
             limit = min(limit * (capacity - _MOST_PADDING) // size, limit - 1 - limit // 64)
-        if _WHOLE_VECTORS < limit < state.layout.size:
+        if _WHOLE_VECTORS < limit < layout.size:
             limit -= limit % _WHOLE_VECTORS
-        for tile in state.tiles(max(limit, 1)):
+        for tile in layout.tiles(max(limit, 1)):
             size = size_of(index, tile) + _MOST_PADDING
             if pieces and used + size > capacity:
                 yield Load(pieces, used)
@@ -57,6 +56,22 @@ def plan_loads(
             used += size
     if pieces:
         yield Load(pieces, used)
+
+
+def buffer_sizes(batches: Sequence[Sequence[Load]]) -> list[int]:
+    """What each buffer must hold, for every batch to go round from the first."""
+    return [
+        max((load.size for loads in batches for load in loads[number::DEPTH]), default=0) for number in range(DEPTH)
+    ]
+
+
+def host_capacity(budget: int | None) -> int:
+    """Of one pinned buffer: a power of two, which any pinned allocator gives without waste."""
+    return 1 << (((budget or DEFAULT_BUFFER_BYTES) // DEPTH).bit_length() - 1)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length() if size else 0
 
 
 @dataclass
@@ -97,8 +112,7 @@ class Ring:
 
     def shortfall(self, loads: Sequence[Load]) -> dict[int, int]:
         """The buffers that are too small for their loads, with the size that each needs."""
-        needed = (max((load.size for load in loads[number::DEPTH]), default=0) for number in range(DEPTH))
-        return {number: size for number, size in enumerate(needed) if size > self[number].size}
+        return {number: size for number, size in enumerate(buffer_sizes([loads])) if size > self[number].size}
 
     def drain(self) -> None:
         """Returns when no copy is under way, so that host memory is valid and any buffer may be freed."""

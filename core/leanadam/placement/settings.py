@@ -26,10 +26,11 @@ class Settings(NamedTuple):
     cpu_threads: int | None
     offload_dir: str | os.PathLike[str] | None
 
-    def checked(self) -> Settings:
+    def checked(self, offloads_gradients: bool = False) -> Settings:
         placement = one_of("placement", self.placement, get_args(PlacementName))
         for option, owners in _BELONGS_TO.items():
-            if getattr(self, option) is not None and placement not in owners:
+            is_used = placement in owners or (option == "buffer_bytes" and offloads_gradients)
+            if getattr(self, option) is not None and not is_used:
                 raise ValueError(f"{option} is for placement={' or '.join(map(repr, owners))}, not '{placement}'.")
         if placement == "disk" and not self.offload_dir:
             raise ValueError("placement='disk' needs offload_dir: a folder on a fast local disk.")

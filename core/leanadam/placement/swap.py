@@ -12,8 +12,9 @@ from leanadam.backends import Backend, Work
 from leanadam.layout import Per, TensorSpec, Tile
 from leanadam.placement.host_memory import Pool, pinned, require_host_memory
 from leanadam.placement.resident import Need, Placement, copy_limit, update_in_place, update_tile
-from leanadam.placement.ring import DEPTH, Buffer, Load, Ring, plan_loads
+from leanadam.placement.ring import DEPTH, Buffer, Load, Ring, buffer_sizes, plan_loads
 from leanadam.placement.settings import DEFAULT_BUFFER_BYTES, Settings
+from leanadam.plans import Plan
 from leanadam.stored import Stored, tensors_in
 
 _SCRATCH_BYTES = 32 * 2**20  # the share of the budget that is left to the backend
@@ -77,6 +78,11 @@ class Swap(Placement):
     def buffer_bytes(self) -> dict[str, int]:
         return {"device": sum(ring.size for ring in self._rings.values())}
 
+    def forecast_buffer_bytes(self, batches: Sequence[Sequence[Need]], moves_gradients: bool) -> dict[str, int]:
+        return {
+            "device": sum(buffer_sizes([self._loads(each, each[0].device, self._capacity(None)) for each in batches]))
+        }
+
     def _travels(self, spec: TensorSpec, device: torch.device) -> bool:
         return device.type != "cpu" and self.tier(spec, device) == "host"
 
@@ -94,18 +100,22 @@ class Swap(Placement):
             self._rings[device] = Ring(device, self.traffic)
         return self._rings[device]
 
-    def _travelling(self, state: Stored, ring: Ring) -> list[TensorSpec]:
-        return [spec for spec in state.plan.specs if self._travels(spec, ring.device.device)]
+    def _travelling(self, plan: Plan, device: torch.device) -> list[TensorSpec]:
+        return [spec for spec in plan.specs if self._travels(spec, device)]
+
+    def _loads(self, states: Sequence[Stored | Need], device: torch.device, capacity: int) -> list[Load]:
+        def size_of(index: int, tile: Tile) -> int:
+            # The new pages exist beside the old ones.
+            specs = self._travelling(states[index].plan, device)
+            return sum(spec.tile_bytes(tile) * (2 if spec.per is Per.PAGE else 1) for spec in specs)
+
+        return list(plan_loads([state.layout for state in states], capacity, size_of))
 
     def _start(self, ring: Ring, states: Sequence[Stored]) -> list[Load]:
         """Plans the loads, and has the first on their way, unless a prefetch has sent just those."""
-
-        def size_of(index: int, tile: Tile) -> int:
-            # The new pages exist beside the old ones.
-            specs = self._travelling(states[index], ring)
-            return sum(spec.tile_bytes(tile) * (2 if spec.per is Per.PAGE else 1) for spec in specs)
-
-        loads = list(plan_loads(states, self._capacity(ring), size_of))
+        if not ring.size:  # settled when the ring is made, so that loads stay the same from step to step
+            ring.capacity = self._capacity(ring.device.free_bytes())
+        loads = self._loads(states, ring.device.device, ring.capacity)
         # In-place writes, by a checkpoint loader for one, show in a tensor's version.
         identity: list[object] = [
             (tile, id(tensor), tensor.is_inference() or tensor._version)
@@ -130,14 +140,12 @@ class Swap(Placement):
         self._prefetched[ring.device.device] = identity
         return loads
 
-    def _capacity(self, ring: Ring) -> int:
-        """Of one buffer. It is settled when the ring is made, so that loads stay the same from step to step."""
-        if not ring.size:
-            budget, free = self._settings.buffer_bytes or DEFAULT_BUFFER_BYTES, ring.device.free_bytes()
-            if free is not None:
-                budget = min(budget, int(free * self._settings.mem_fraction_static))
-            ring.capacity = max(budget - _SCRATCH_BYTES, budget // 2) // DEPTH
-        return ring.capacity
+    def _capacity(self, free: int | None) -> int:
+        """Of one buffer."""
+        budget = self._settings.buffer_bytes or DEFAULT_BUFFER_BYTES
+        if free is not None:
+            budget = min(budget, int(free * self._settings.mem_fraction_static))
+        return max(budget - _SCRATCH_BYTES, budget // 2) // DEPTH
 
     def _upload(self, ring: Ring, buffer: Buffer, load: Load, states: Sequence[Stored]) -> None:
         buffer.clear()
@@ -151,7 +159,7 @@ class Swap(Placement):
             for index, tile in load.pieces:
                 home = states[index].cut(tile)
                 tensors = dict(home.tensors)
-                for spec in self._travelling(home, ring):
+                for spec in self._travelling(home.plan, ring.device.device):
                     value = tensors[spec.name]
                     tensors[spec.name] = [*map(visiting, value)] if spec.per is Per.PAGE else visiting(value)
                 buffer.contents.append((home, home._replace(tensors=tensors)))
@@ -160,7 +168,7 @@ class Swap(Placement):
     def _download(self, ring: Ring, buffer: Buffer) -> None:
         with ring.device.download.running():
             for home, visitor in buffer.contents:
-                for spec in self._travelling(home, ring):
+                for spec in self._travelling(home.plan, ring.device.device):
                     resting, updated = home.tensors[spec.name], visitor.tensors[spec.name]
                     self.traffic.to_host_bytes += sum(tensor.nbytes for tensor in tensors_in(updated))
                     if spec.per is Per.PAGE:

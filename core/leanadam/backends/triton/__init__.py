@@ -12,7 +12,7 @@ from torch import Tensor
 from leanadam.backends.base import Work, in_batches
 from leanadam.backends.triton import norms, paged_work, work
 from leanadam.backends.triton.launch import INTERPRETED
-from leanadam.plan import Plan
+from leanadam.plans import Plan
 
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 4):
     raise ImportError(f"it needs Triton 3.4 or later, and this is {triton.__version__}")

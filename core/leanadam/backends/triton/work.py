@@ -17,7 +17,7 @@ from leanadam.backends.base import Work
 from leanadam.backends.triton.launch import INTERPRETED, Kernel, Row, launch, row, warp_size
 from leanadam.backends.triton.step import MOST_STATE_TENSORS, step
 from leanadam.layout import Per, ceil_div
-from leanadam.plan import Plan
+from leanadam.plans import Plan
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 ALIGNMENT = 16

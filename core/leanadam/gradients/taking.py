@@ -1,0 +1,99 @@
+"""What the modes that take gradients during the backward pass share."""
+
+from __future__ import annotations
+
+import abc
+import gc
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from leanadam.gradients import clipping
+from leanadam.hooks import Hooks
+from leanadam.options import read_group
+from leanadam.roster import Groups, refuse_gradient
+from leanadam.settings import StepSettings
+from leanadam.sharding import is_distributed
+from leanadam.slots import Member, State, members
+from leanadam.stepper import Stepper
+
+
+class TakingStepper(Stepper, abc.ABC):
+    def __init__(self, settings: StepSettings) -> None:
+        super().__init__(settings)
+        if self.zero:
+            raise ValueError(f"gradients='{settings.gradients}' doesn't work under a ZeRO wrapper: use FSDP2.")
+        self._hooks, self._lock = Hooks(self._on_gradient), threading.RLock()  # each device has its backward thread
+        self._members: dict[Tensor, Member] = {}
+        self._is_prepared = False
+
+    def watch(self, groups: Groups, state: State) -> None:
+        self.groups, self._state = groups, state
+        trainable = [param for group in groups for param in group["params"] if param.requires_grad]
+        if list(map(id, trainable)) != list(map(id, self._members)) or self._hooks.count() != len(self._members):
+            self._hooks.attach(trainable)
+            self._members = {member.param: member for member in members(groups) if member.param.requires_grad}
+            self._is_prepared = False
+
+    @abc.abstractmethod
+    def taken(self) -> Collection[Tensor]:
+        """The parameters whose gradients have been taken since the last step."""
+
+    @abc.abstractmethod
+    def _prepare(self, trainable: Sequence[Member]) -> None:
+        """Checks and allocates for all of these at once, before the first of their gradients is taken."""
+
+    @abc.abstractmethod
+    def _take(self, member: Member, grad: Tensor) -> None: ...
+
+    def take_the_rest(self) -> None:
+        """Gradients that were assigned, or that came before their parameter had a hook."""
+        for param in [param for group in self.groups for param in group["params"] if param.grad is not None]:
+            if param not in self._members:  # it has been frozen
+                self._members[param] = next(each for each in members(self.groups) if each.param is param)
+                self._is_prepared = False
+            self._on_gradient(param)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_gradient(self, param: Tensor) -> None:
+        with self._lock, torch.no_grad():
+            if (grad := param.grad) is None:
+                return
+            member = self._members[param]
+            member = member._replace(options=read_group(self.groups[member.group_number]))
+            refuse_gradient(member, grad)
+            if not self._is_prepared:
+                self._refuse_engines()
+                clipping.install()
+                self._prepare([each for each in members(self.groups) if each.param in self._members])
+                self._is_prepared = True
+            self._take(member, grad)
+            param.grad = None
+
+    def _refuse_engines(self) -> None:
+        """Neither tells an optimizer that it is there, so they are looked for among the process's objects."""
+        mode = f"gradients='{self.settings.gradients}'"
+        if _exists(torch.amp.GradScaler, lambda scaler: scaler.state_dict() and scaler._scale is not None):
+            raise RuntimeError(f"{mode} hides gradients from GradScaler: train in bf16, or use gradients='keep'.")
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        is_sharded = any(map(is_distributed, self._members)) or self.settings.process_group is not None
+        ddp = torch.nn.parallel.DistributedDataParallel
+        if (dist.get_world_size() > 1 and not is_sharded) or _exists(
+            ddp, lambda wrapper: any(param in self._members for param in wrapper.parameters())
+        ):
+            raise RuntimeError(
+                f"{mode} would take gradients before DDP, or anything like it, has averaged them: use FSDP2. If each "
+                "rank has a model of its own, say so with process_group."
+            )
+
+
+def _exists(kind: type, matters: Any) -> bool:
+    def found() -> bool:
+        return any(issubclass(type(each), kind) and matters(each) for each in gc.get_objects())
+
+    return found() and gc.collect() >= 0 and found()  # it may be garbage, from an earlier run

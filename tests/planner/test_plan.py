@@ -1,0 +1,101 @@
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+
+import leanadam
+import leanadam_hf
+import leanadam_lightning
+from leanadam.cli import main
+from llama_8b import LLAMA_8B
+from support.networks import make_network
+
+
+def planned(capsys, model, *flags):
+    main(["plan", str(model), "--gpu", "24GB", "--ram", "64 gb", "--json", *flags])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_llama_3_8b_fits_24_gb_once_its_gradients_leave(tmp_path, capsys, encoding):
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **LLAMA_8B}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+    report = planned(capsys, tmp_path)
+    best = next(row for row in report["configurations"] if row["fits"])
+    assert report["parameters"] == 8_030_261_248
+    assert best["options"] == {"state": "int8", "weights": "stochastic", "placement": "cpu", "gradients": "offload"}
+    assert 48e9 < best["optimizer_host_bytes"] < 49.5e9
+
+
+@pytest.mark.parametrize(
+    ("typed", "count"), [("8B", 8e9), ("1.5b", 1.5e9), ("125 M", 125e6), ("7e9", 7e9), ("70,000,000", 7e7)]
+)
+def test_a_count_stands_for_a_model_of_that_size(capsys, typed, count):
+    assert planned(capsys, typed)["parameters"] == pytest.approx(count, rel=0.005)
+
+
+def test_more_gpus_share_the_state_and_more_tokens_take_more(capsys):
+    one, four, long = (
+        planned(capsys, "8B", *flags)["configurations"][1] for flags in ([], ["--gpus", "4"], ["--batch-size", "2"])
+    )
+    assert four["optimizer_device_bytes"] == pytest.approx(one["optimizer_device_bytes"] / 4, rel=0.01)
+    assert long["estimated_activation_bytes"] == 2 * one["estimated_activation_bytes"]
+    assert (one["fits"], four["fits"]) == (False, True)
+
+
+def test_frozen_parameters_take_only_their_weights():
+    model = make_network()
+    model[0].requires_grad_(False)
+    report = leanadam.plan(model, 24e9, "64GiB")
+    row = report.configurations[0]
+    state_bytes = leanadam.AdamW(model.parameters()).memory().state_bytes
+    assert row.optimizer_device_bytes + row.optimizer_host_bytes == state_bytes
+    assert (row.weight_bytes, row.gradient_bytes) == (4 * report.parameters, 4 * report.trainable_parameters)
+    assert "an estimate" in str(report)
+    assert "None fits" in str(leanadam.plan(model, "1GB", "1GB"))
+
+
+def test_every_line_to_paste_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = make_network()
+
+    def trainer_for(**arguments):
+        transformers.Trainer(model, transformers.TrainingArguments(use_cpu=True, **arguments)).create_optimizer()
+
+    names = {"model": model, "self": model, "TrainingArguments": trainer_for}
+    names |= {module.__name__: module for module in (leanadam, leanadam_hf, leanadam_lightning)}
+    try:
+        for row in leanadam.plan(model, "24GB", "64GB").configurations:
+            for framework, line in row.lines().items():
+                if framework != "fairseq":
+                    exec(line, names)
+    finally:
+        leanadam_hf.unregister()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("8B --gpu 24", "with its unit"),
+        ("8 --gpu 24GB", "125M or 8B"),
+        (". --gpu 24GB", "config.json"),
+        ("8B --gpu 24GB --gpus 0", "gpus"),
+    ],
+)
+def test_refusals(arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=cause):
+        main(["plan", *arguments.split(), "--ram", "64GB"])
+
+
+def test_info_gives_the_backend_and_the_reason(capsys, monkeypatch):
+    monkeypatch.setenv("LEANADAM_ISA", "baseline")
+    main(["info"])
+    output = capsys.readouterr().out
+    assert f"torch {torch.__version__}" in output
+    assert "cpu: backend native (baseline), because LEANADAM_ISA asks for it" in output
+    monkeypatch.setitem(sys.modules, "leanadam._native", None)
+    main(["info"])
+    assert "cpu: backend torch, because leanadam's native kernel is not available" in capsys.readouterr().out
