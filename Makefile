@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The install is editable, so only these call for another.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard core/csrc/*.* core/csrc/*/*)
 
-.PHONY: demo test test-full test-gpu lint bench
+.PHONY: demo test test-full test-gpu test-release lint bench evidence
 
 demo: $(VENV)/.has-hf
 	$(BIN)/python recipes/hf_finetune.py $(ARGS)
@@ -23,16 +23,28 @@ test-gpu: $(VENV)/.has-test
 test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
 	$(BIN)/pytest --full
 
+# Installs from a wheel, from git and with no compiler, and the kernel on aarch64.
+test-release: $(VENV)/.has-test $(VENV)/.has-fairseq-itself
+	tests/release/check_installs.sh
+	tests/release/check_arm.sh
+
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# WIKITEXT is a folder with WikiText-2's valid.txt and test.txt.
 bench: $(VENV)/.has-bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.memory $(if $(TEXT),--text $(TEXT))
-	$(BIN)/python -m benchmarks.fidelity $(if $(TEXT),--text $(TEXT))
-	$(BIN)/python -m benchmarks.training $(if $(TEXT),--text $(TEXT))
+	for name in scale checkpoints release; do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.memory $(if $(WIKITEXT),--text $(WIKITEXT)/valid.txt)
+	$(BIN)/python -m benchmarks.fidelity $(if $(WIKITEXT),--text $(WIKITEXT)/valid.txt)
+	$(BIN)/python -m benchmarks.publish
+
+evidence: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.training $(WIKITEXT)
+	$(BIN)/python -m benchmarks.finetuning $(WIKITEXT)
+	$(BIN)/python -m benchmarks.publish
 
 $(VENV)/.has-torch:
 	$(PYTHON) -m venv $(VENV)

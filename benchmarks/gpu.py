@@ -18,6 +18,7 @@ import torch
 import leanadam
 from benchmarks.contenders import LLAMA_1B_SHAPES, LOW_BIT_PEERS, TORCH, Factory, make_params, ours
 from benchmarks.results import report, summary
+from leanadam.cli.inspect import bytes_in
 
 
 class Bench:
@@ -49,7 +50,7 @@ class Bench:
         pairs = [(self.seconds(optimizer.step), self.seconds(self._copy)) for _ in range(self.rounds)]
         row: dict[str, Any] = {"ms": summary([1e3 * own for own, _ in pairs]), "launches": self._launches(optimizer)}
         row["peak GB"] = (torch.cuda.max_memory_allocated() - before) / 1e9 if self.on_gpu else ""
-        moved = 3 * self.weight_bytes + 2 * _bytes_in(optimizer.state_dict()["state"])
+        moved = 3 * self.weight_bytes + 2 * bytes_in(optimizer.state_dict()["state"])
         row["GB/s"] = moved / statistics.median(own for own, _ in pairs) / 1e9
         row["% of a copy's"] = summary([100 * (moved / own) / (2 * self.weight_bytes / copy) for own, copy in pairs])
         return row
@@ -91,12 +92,6 @@ class Bench:
             self.seconds(lambda: None)
         on_device = (event.name for event in profile.events() or () if event.device_type.name == "CUDA")
         return sum(not name.startswith(("Memcpy", "Memset", "Optimizer.")) for name in on_device)
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return sum(each.nbytes for each in vars(value).values() if isinstance(each, torch.Tensor)) or value.nbytes
-    return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()))
 
 
 def main() -> None:

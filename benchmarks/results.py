@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+MEASURED = Path(__file__).with_name("measured")
+
 _PACKAGES = ("leanadam", "torch", "transformers", "bitsandbytes", "torchao", "deepspeed", "torch-optimi")
 
 
@@ -22,13 +24,16 @@ def summary(samples: Sequence[float]) -> dict[str, float]:
     return {"median": statistics.median(samples), "p10": deciles[0], "p90": deciles[-1]}
 
 
-def report(name: str, rows: Sequence[dict[str, Any]], keep: bool = True) -> None:
+def table(rows: Sequence[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    table = [columns, ["---"] * len(columns), *([_cell(row.get(key, "")) for key in columns] for row in rows)]
-    print("\n".join(f"| {' | '.join(line)} |" for line in table))
+    lines = [columns, ["---"] * len(columns), *([_cell(row.get(key, "")) for key in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def report(name: str, rows: Sequence[dict[str, Any]], keep: bool = True) -> None:
+    print(table(rows))
     if keep:
-        path = Path(__file__).with_name("measured") / f"{name}.json"
-        path.parent.mkdir(exist_ok=True)
+        path = MEASURED / f"{name}.json"
         rounded = json.loads(json.dumps(rows), parse_float=lambda text: float(f"{float(text):.4g}"))
         path.write_text(json.dumps({"environment": _environment(), "rows": rounded}, indent=1) + "\n")
 

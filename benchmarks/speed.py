@@ -9,6 +9,7 @@ import argparse
 import functools
 import statistics
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ import leanadam
 from benchmarks import contenders
 from benchmarks.contenders import GPT2_SHAPES, LORA_SHAPES, Factory, make_params, ours
 from benchmarks.results import report, summary
+from leanadam.cli.inspect import bytes_in
 from leanadam.formats import FORMATS
 
 _ROUNDS = 8
@@ -58,19 +60,41 @@ def _reference(lora: bool, name: str) -> torch.optim.Optimizer:
     return (contenders.TORCH if name == "torch" else contenders.DEEPSPEED)(_params(lora, torch.float32))
 
 
-def _seconds(optimizer: torch.optim.Optimizer) -> float:
+@functools.cache
+def _streams() -> list[torch.Tensor]:
+    return [torch.zeros(2**26) for _ in range(2)]
+
+
+def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
-    optimizer.step()
+    action()
     return time.perf_counter() - start
 
 
-def measure(row: Row) -> list[tuple[float, float]]:
-    """Pairs of the reference's time and the contender's."""
-    reference, optimizer = _reference(row.lora, row.against), row.build(_params(row.lora, row.dtype), lr=1e-5)
+def bandwidth() -> float:
+    """In bytes a second, of an in-place addition, which reads two streams and writes one back."""
+    sums, addends = _streams()
+    return 3 * sums.nbytes / seconds(lambda: sums.add_(addends))
+
+
+class Round(NamedTuple):
+    theirs: float
+    own: float
+    bandwidth: float
+    moved: int
+    """The bytes that a step must move: weights and state both ways, and gradients one way."""
+    bytes_each: float
+
+
+def measure(row: Row) -> list[Round]:
+    params = _params(row.lora, row.dtype)
+    reference, optimizer = _reference(row.lora, row.against), row.build(params, lr=1e-5)
     for _ in range(2):  # allocation and compilation
         reference.step()
         optimizer.step()
-    return [(_seconds(reference), _seconds(optimizer)) for _ in range(_ROUNDS)]
+    state = bytes_in(optimizer.state_dict()["state"])
+    sizes = 3 * sum(param.nbytes for param in params) + 2 * state, state / sum(param.numel() for param in params)
+    return [Round(seconds(reference.step), seconds(optimizer.step), bandwidth(), *sizes) for _ in range(_ROUNDS)]
 
 
 def main() -> None:
@@ -82,21 +106,24 @@ def main() -> None:
     rows = [
         row for row in ROWS if row.name in (args.only or [row.name]) and ("AVX2" not in row.name or "avx2" in runnable)
     ]
-    timings: dict[Row, list[tuple[float, float]]] = {row: [] for row in rows}
+    timings: dict[Row, list[Round]] = {row: [] for row in rows}
     for number in range(args.passes):
-        for row, pairs in timings.items():
-            if sum(own for _, own in pairs) < _LONGEST_SECONDS:
+        for row, rounds in timings.items():
+            if sum(each.own for each in rounds) < _LONGEST_SECONDS:
                 print(f"Pass {number + 1}: {row.name}", flush=True)
-                pairs += measure(row)
+                rounds += measure(row)
     results = [
         {
             "optimizer": row.name,
             "against": row.against,
-            "ratio": summary([own / theirs for theirs, own in pairs]),
-            "ms": 1e3 * statistics.median(own for _, own in pairs),
-            "its ms": 1e3 * statistics.median(theirs for theirs, _ in pairs),
+            "ratio": summary([each.own / each.theirs for each in rounds]),
+            "ms": 1e3 * statistics.median(each.own for each in rounds),
+            "its ms": 1e3 * statistics.median(each.theirs for each in rounds),
+            "bytes each": rounds[0].bytes_each,
+            "% of bandwidth": 100 * statistics.median(each.moved / each.own / each.bandwidth for each in rounds),
+            "bandwidth, GB/s": statistics.median(each.bandwidth for each in rounds) / 1e9,
         }
-        for row, pairs in timings.items()
+        for row, rounds in timings.items()
     ]
     print(f"leanadam runs on {runnable[0]} unless a row says otherwise.")
     report("speed", results, keep=not args.only)

@@ -65,8 +65,8 @@ Request read_request(PyObject* tuple, const TensorReader& open) {
   PyObject *weights, *grad, *state;
   checked(PyArg_ParseTuple(tuple, "OOO!iipiLLLLLL(fffffffffp)", &weights, &grad, &PyTuple_Type, &state, &request.format,
                            &request.mode, &request.amsgrad, &request.block_size, &request.columns, &request.seed,
-                           &request.stream, &request.step, &request.first, &request.row_gap, &c.grad_scale, &c.l2, &c.beta1,
-                           &c.first_gain, &c.beta2, &c.second_gain, &c.eps, &c.decay, &c.step_size,
+                           &request.stream, &request.step, &request.first, &request.row_gap, &c.grad_scale, &c.l2,
+                           &c.beta1, &c.first_gain, &c.beta2, &c.second_gain, &c.eps, &c.decay, &c.step_size,
                            &request.moves_weights));
   request.weights = read_floats(open(weights), "a parameter");
   request.grad = read_floats(open(grad), "a gradient");

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from leanadam.choices import readable_size
 from leanadam.placement import Need, Placement
-from leanadam.slots import Slot
+from leanadam.slots import Member, Slot
+from leanadam.stepper import Stepper
 from leanadam.stored import Stored, tensors_in
 
 _COUNTER_BYTES = 8
@@ -47,12 +48,6 @@ class MemoryReport:
     """The buffers that offloaded steps reuse. The totals include them."""
     gradient_bytes: int = 0
     """The host memory of `gradients="offload"`, which they include too."""
-
-    @classmethod
-    def of(
-        cls, tensors: tuple[TensorReport, ...], allocated: bool, buffers: Mapping[str, int], gradients: int
-    ) -> MemoryReport:
-        return cls(tensors, allocated, buffers.get("device", 0), buffers.get("host", 0), gradients)
 
     @property
     def state_bytes(self) -> int:
@@ -103,7 +98,21 @@ def bytes_by_tier(need: Need, placement: Placement, stored: Stored | None = None
     return tiers
 
 
-def report_tensor(name: str, slot: Slot, stored: Stored | None, placement: Placement) -> TensorReport:
+def report(stepper: Stepper, states: Sequence[tuple[Member, Slot, Stored]], everyone: Iterable[Member]) -> MemoryReport:
+    """Of `states`, or if there are none a forecast for the trainable parameters."""
+    placement = stepper.placement
+    buffers: Mapping[str, int]
+    if states:
+        tensors = [_report_tensor(member.label, slot, stored, placement) for member, slot, stored in states]
+        buffers, gradients = placement.buffer_bytes(), stepper.gradient_bytes()
+    else:
+        slots = [(each.label, stepper.slots.inspect(each, None).slot) for each in everyone if each.param.requires_grad]
+        tensors, needs = [_report_tensor(*each, None, placement) for each in slots], [slot.need for _, slot in slots]
+        buffers, gradients = stepper.forecast_buffer_bytes(needs), stepper.forecast_gradient_bytes(needs)
+    return MemoryReport(tuple(tensors), bool(states), buffers.get("device", 0), buffers.get("host", 0), gradients)
+
+
+def _report_tensor(name: str, slot: Slot, stored: Stored | None, placement: Placement) -> TensorReport:
     tiers = bytes_by_tier(slot.need, placement, stored)
     return TensorReport(
         name=name,

@@ -20,7 +20,7 @@ from leanadam.checkpoint.load import load
 from leanadam.choices import one_of
 from leanadam.formats import FORMATS, moment_names
 from leanadam.gradients import STEPPERS
-from leanadam.memory import MemoryReport, report_tensor
+from leanadam.memory import MemoryReport, report
 from leanadam.options import (
     NOT_PER_GROUP,
     StateName,
@@ -219,19 +219,7 @@ class Adam(torch.optim.Optimizer):
 
     def memory(self) -> MemoryReport:
         """What the state takes, and where. Before the first step: what it will take."""
-        stepper, placement = self._stepper, self._stepper.placement
-        if states := self._states():
-            tensors = tuple(report_tensor(each.label, slot, stored, placement) for each, slot, stored in states)
-            return MemoryReport.of(tensors, True, placement.buffer_bytes(), stepper.gradient_bytes())
-        trainable = (member for member in members(self.param_groups) if member.param.requires_grad)
-        slots = [(member.label, stepper.slots.inspect(member, None).slot) for member in trainable]
-        needs, tensors = (
-            [slot.need for _, slot in slots],
-            tuple(report_tensor(*each, None, placement) for each in slots),
-        )
-        return MemoryReport.of(
-            tensors, False, stepper.forecast_buffer_bytes(needs), stepper.forecast_gradient_bytes(needs)
-        )
+        return report(self._stepper, self._states(), members(self.param_groups))
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, Tensor]:

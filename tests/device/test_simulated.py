@@ -35,9 +35,18 @@ def scenario(device, placement, seed):
     options = {} if placement == "device" else {"buffer_bytes": MIB}
     options |= {"gradients": "offload"} if placement == "offloaded gradients" else {"placement": placement}
     optimizer = leanadam.AdamW(
-        params_on(device, shapes=[(800, 301)] * 2), weights="nearest", backend="torch", **options
+        params_on(device, shapes=[(800, 301)] * 3), weights="nearest", backend="torch", **options
     )
-    return snapshot(train_late(optimizer, 2))
+    return snapshot(train_late(optimizer, 2, before_step=through_backward if "gradients" in options else None))
+
+
+def through_backward(optimizer, step):
+    """And then the host waits for the compute stream alone, as it does to log a loss."""
+    params = params_of(optimizer)
+    grads = [param.grad for param in params]
+    optimizer.zero_grad()
+    torch.autograd.backward(params, grads)
+    params[0].detach().cpu()
 
 
 def goes_wrong(device, placement, expected, seed):

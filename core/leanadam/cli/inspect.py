@@ -37,7 +37,7 @@ def _report(optimizer: SavedOptimizer, bar: Any) -> dict[str, Any]:
     non_finite = {}
     for state in optimizer.states:
         weights = None if state.source.weights is WIDE else state.source.weights.name
-        totals[state.format, weights].update(tensors=1, elements=math.prod(state.shape), bytes=_bytes_in(state.entry))
+        totals[state.format, weights].update(tensors=1, elements=math.prod(state.shape), bytes=bytes_in(state.entry))
         if count := _count_non_finite(state, bar):
             non_finite[state.name] = count
     steps = [state.source.step for state in optimizer.states]
@@ -57,12 +57,12 @@ def _report(optimizer: SavedOptimizer, bar: Any) -> dict[str, Any]:
     }
 
 
-def _bytes_in(value: Any) -> int:
+def bytes_in(value: Any) -> int:
     if isinstance(value, Tensor):
         parts = [part for part in vars(value).values() if isinstance(part, Tensor)]  # of one of torchao's
         return sum(part.nbytes for part in parts or [value])
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return sum(map(_bytes_in, items))
+    return sum(map(bytes_in, items))
 
 
 def _count_non_finite(state: SavedState, bar: Any) -> int:
