@@ -7,9 +7,11 @@ into a temporary folder unless leanadam is installed.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -34,11 +36,16 @@ def copy_with_kernel(folder: Path) -> None:
 
 
 def run(arguments: list[str], environment: dict[str, str], seconds: float) -> bool:
-    try:
-        return subprocess.call([sys.executable, *arguments], cwd=ROOT, env=environment, timeout=seconds) == 0
-    except subprocess.TimeoutExpired:
-        print(f"{' '.join(arguments[:2])} was stopped after {seconds:.0f} seconds.")
-        return False
+    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment) as process:
+        try:
+            return process.wait(seconds) == 0
+        except subprocess.TimeoutExpired:
+            print(f"{' '.join(arguments[:2])} is being stopped, after {seconds:.0f} seconds.")
+            process.send_signal(signal.SIGINT)  # on which both report what they have
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(8)
+            process.kill()
+            return False
 
 
 def main() -> None:
@@ -49,11 +56,11 @@ def main() -> None:
         if not importlib.util.find_spec("leanadam"):
             copy_with_kernel(Path(folder))
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join([folder, str(ROOT / "integrations")])}
-        tests = ["tests/device", "tests/backends/test_triton.py"]
+        tests = ["tests/backends/test_triton.py", "tests/device"]
         if not importlib.util.find_spec("lightning"):
             tests.append("--ignore=tests/device/test_lightning.py")
         if rehearse:
-            environment["TRITON_INTERPRET"], tests = "1", [tests[1], "-k", "sums"]
+            environment["TRITON_INTERPRET"], tests = "1", [tests[0], "-k", "sums"]
         else:
             environment["LEANADAM_TEST_DEVICE"] = "real"
         passed = run(["-m", "pytest", "-q", "-p", "no:cacheprovider", *tests], environment, _TEST_SECONDS)

@@ -18,7 +18,7 @@ import torch
 import leanadam
 from benchmarks.contenders import LLAMA_1B_SHAPES, LOW_BIT_PEERS, TORCH, Factory, make_params, ours
 from benchmarks.results import report, summary
-from leanadam.cli.inspect import bytes_in
+from leanadam.checkpoint.values import bytes_in
 
 
 class Bench:
@@ -121,6 +121,8 @@ def main() -> None:
             rows.append(
                 {"optimizer": name, **(measure(argument) if time.monotonic() < deadline else {"ms": "no time"})}
             )
+        except KeyboardInterrupt:
+            break
         except Exception as error:  # one contender's failure must not cost the table
             rows.append({"optimizer": name, "ms": f"failed: {error!r:.200}"})
     print(torch.cuda.get_device_name() if bench.on_gpu else "A rehearsal: these figures mean nothing.")

@@ -52,7 +52,8 @@ def _library(point: dict[str, Any]) -> str:
 def _label(axes: Any, points: list[dict[str, Any]], key: str) -> None:
     """Beside each point, and lower where that of a point above is in the way."""
     axes.autoscale_view()
-    to_panel, lowest = axes.transScale + axes.transLimits, {}
+    to_panel = axes.transScale + axes.transLimits
+    lowest: dict[int, float] = {}
     for point in sorted(points, key=lambda each: -each[key]):
         x, y = to_panel.transform((point["bytes a parameter"], point[key]))
         column = round(point["bytes a parameter"])

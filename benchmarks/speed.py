@@ -18,7 +18,7 @@ import leanadam
 from benchmarks import contenders
 from benchmarks.contenders import GPT2_SHAPES, LORA_SHAPES, Factory, make_params, ours
 from benchmarks.results import report, summary
-from leanadam.cli.inspect import bytes_in
+from leanadam.checkpoint.values import bytes_in
 from leanadam.formats import FORMATS
 
 _ROUNDS = 8

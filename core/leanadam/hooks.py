@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +16,6 @@ class Hooks:
     def __init__(self, take: Callable[[Tensor], None]) -> None:
         self._take = weakref.WeakMethod(take)
         self._handles: dict[Tensor, RemovableHandle] = {}
-        self._lost_to: weakref.WeakSet[Hooks] = weakref.WeakSet()
         weakref.finalize(self, _remove, self._handles)
         _ALL.add(self)
 
@@ -27,12 +26,8 @@ class Hooks:
     def attach(self, params: Iterable[Tensor]) -> None:
         """To these, and no others."""
         wanted, take = dict.fromkeys(params), self._take
-        if any(param in other._handles for other in self._lost_to for param in wanted):
-            raise RuntimeError("A newer optimizer takes these parameters' gradients, so this one would get none.")
-        for other in detach(param for param in wanted if param not in self._handles):
-            other._lost_to.add(self)
-        for param in [param for param in self._handles if param not in wanted]:
-            self._handles.pop(param).remove()
+        detach([param for param in wanted if param not in self._handles])
+        self.remove([param for param in self._handles if param not in wanted])
 
         def hook(param: Tensor) -> None:
             if method := take():
@@ -41,6 +36,11 @@ class Hooks:
         for param in wanted:
             if param not in self._handles:
                 self._handles[param] = param.register_post_accumulate_grad_hook(hook)
+
+    def remove(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            if param in self._handles:
+                self._handles.pop(param).remove()
 
     def count(self) -> int:
         return len(self._handles)
@@ -53,15 +53,10 @@ def owners() -> list[Any]:
     return [owner for hooks in list(_ALL) if (owner := hooks.owner) is not None]
 
 
-def detach(params: Iterable[Tensor]) -> set[Hooks]:
+def detach(params: Sequence[Tensor]) -> None:
     """An optimizer that has been replaced, and not yet collected, must not take its successor's gradients."""
-    everyone, losers = list(_ALL), set()
-    for param in params if everyone else ():
-        for hooks in everyone:
-            if handle := hooks._handles.pop(param, None):
-                handle.remove()
-                losers.add(hooks)
-    return losers
+    for hooks in list(_ALL):
+        hooks.remove(params)
 
 
 def _remove(handles: dict[Tensor, RemovableHandle]) -> None:

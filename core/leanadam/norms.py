@@ -44,6 +44,8 @@ def local_sums(params: Sequence[Tensor], tensors: Sequence[Tensor], backends: Ba
     for row, (param, whole) in enumerate(zip(params, tensors, strict=True)):
         tensor = local(whole, like=param)
         backend = backends.for_sums(tensor.device, tensor.dtype)
+        if not tensor.is_contiguous() and not is_subclass(tensor):  # the order doesn't matter, as for channels_last
+            tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
         if tensor.is_contiguous() and not is_subclass(tensor):
             batches[backend, tensor.device][row] = tensor
             continue

@@ -12,6 +12,8 @@ RULES = ("adam", "rms_scaled")
 
 LEAST_RMS = 1e-3
 _TINY = torch.finfo(torch.float32).tiny
+# A second moment under `_TINY` may become zero, as it does in a GPU's root, while the first does not.
+_LEAST_EPS = math.sqrt(_TINY)
 
 
 class Hyperparameters(NamedTuple):
@@ -68,9 +70,7 @@ def coefficients(options: Hyperparameters, step: int, clip: float) -> Coefficien
         first_gain=(1 - beta1) * gain,
         beta2=beta2,
         second_gain=math.sqrt(1 - beta2) * gain,
-        eps=max(
-            options.eps * (second if adam else 1), _TINY
-        ),  # or 0 / 0 would move an element that never had a gradient
+        eps=max(options.eps * (second if adam else 1), _LEAST_EPS),
         decay=decay,
         step_size=options.lr * second / first * (1 if adam else decay),
         moves_weights=options.lr != 0,

@@ -35,11 +35,21 @@ class _PendingClip(NamedTuple):
     norm: float
     grads: list[weakref.ref[Tensor]]
     versions: list[int]
+    earlier_factor: float
+    """Of the calls before this one on the same gradients, which a later call must not undo."""
+
+    @property
+    def factor(self) -> float:
+        return min(self.earlier_factor, _factor(self.limit, self.norm))
 
     def is_of(self, grads: Sequence[Tensor]) -> bool:
         """False if a step was skipped since, or more was accumulated: the norm must then be taken again."""
         same = all(reference() is grad for reference, grad in zip(self.grads, grads, strict=False))
         return same and self.versions == _versions(grads)
+
+
+def _factor(limit: float, norm: float) -> float:
+    return min(limit / (norm + 1e-6), 1.0)  # as torch's clip_grad_norm_
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
@@ -72,13 +82,14 @@ class Stepper:
             _mention_one_thread()
         self.watch(groups, state)
         if self.settings.gradients == "keep":
-            hooks.detach(param for group in groups for param in group["params"])
+            hooks.detach([param for group in groups for param in group["params"]])
 
     def clip_next_step(self, groups: Groups, max_norm: float) -> float:
         pairs = list(with_gradients(groups, self._grad_of))
         grads = [grad for _, grad in pairs]
         norm = self._norm([member.param for member, _ in pairs], grads)
-        self._pending_clip = _PendingClip(max_norm, norm, list(map(weakref.ref, grads)), _versions(grads))
+        earlier = self._pending_clip.factor if self._pending_clip and self._pending_clip.is_of(grads) else 1.0
+        self._pending_clip = _PendingClip(max_norm, norm, list(map(weakref.ref, grads)), _versions(grads), earlier)
         return norm
 
     def share_norm(self, norm: float) -> None:
@@ -109,11 +120,8 @@ class Stepper:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, groups: Groups, state: State) -> None:
-        if not self.zero:  # which copies its keywords into the groups before every step
-            for group in groups:
-                refuse_misplaced(group)
-        options = [read_group(group) for group in groups]
-        roster = self._roster
+        refuse_capture()
+        options, roster = self._read_groups(groups), self._roster
         if roster is None or not roster.is_current(groups, options, state):
             self._roster = None
             self._refuse_sums_over_partitions(options)
@@ -157,6 +165,12 @@ class Stepper:
                 started.add(device)
                 states = [roster.slots[i].stored(state[roster.params[i]], seed=0) for i in batch]
                 self.placement.prefetch(device, states)
+
+    def _read_groups(self, groups: Groups) -> list[GroupOptions]:
+        if not self.zero:  # which copies its keywords into the groups before every step
+            for group in groups:
+                refuse_misplaced(group)
+        return [read_group(group) for group in groups]
 
     @staticmethod
     def _work(
@@ -208,9 +222,17 @@ class Stepper:
         if pending is None and max_grad_norm is None:
             self.grad_norm = None
             return 1.0
-        norm = pending.norm if pending and pending.is_of(grads) else self._norm(params, grads)
-        limit = min(pending.limit if pending else math.inf, max_grad_norm or math.inf)
-        return min(limit / (norm + 1e-6), 1.0) if math.isfinite(norm) else None  # as torch's clip_grad_norm_
+        if pending and not pending.is_of(grads):
+            pending = pending._replace(norm=self._norm(params, grads), earlier_factor=1.0)
+        norm = pending.norm if pending else self._norm(params, grads)
+        factor = min(pending.factor if pending else 1.0, _factor(max_grad_norm or math.inf, norm))
+        return factor if math.isfinite(norm) else None
+
+
+def refuse_capture() -> None:
+    """Every replay would repeat one step's rate, corrections and random bits."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("leanadam's step can't be captured in a CUDA graph: call it outside the graph.")
 
 
 def _mention_one_thread() -> None:

@@ -169,9 +169,12 @@ def test_a_step_never_waits_and_runs_on_the_current_stream(factory):
     stream.wait_stream(torch.cuda.current_stream())
 
     def forbid_waiting(*_):
-        torch.cuda._sleep(10**8)  # so that a kernel on another stream would come before its gradients
+        grads = [param.grad.clone() for param in params_of(optimizer)]
         for param in params_of(optimizer):
-            param.grad = param.grad * 1
+            param.grad.fill_(torch.nan)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**9)  # so that a kernel on another stream would come before its gradients
+        torch._foreach_copy_([param.grad for param in params_of(optimizer)], grads)
         torch.cuda.set_sync_debug_mode("error")
 
     with torch.cuda.stream(stream):

@@ -52,6 +52,17 @@ def test_a_schedulers_keys_and_parameter_names_go_through_a_checkpoint():
     assert [report.name for report in target.memory().tensors] == ["weight", "bias"]
 
 
+def test_the_same_names_in_another_order_are_refused():
+    named = list(zip("ab", make_params(shapes=[(4,), (4,)]), strict=True))
+    with pytest.raises(ValueError, match="another order"):
+        leanadam.AdamW(named[::-1]).load_state_dict(train(leanadam.AdamW(named), 1).state_dict())
+
+
+def test_a_change_of_decay_is_not_silent():
+    with pytest.warns(RuntimeWarning, match="L2 decay"):
+        leanadam.AdamW(make_params()).load_state_dict(torch.optim.Adam(make_params(), weight_decay=0.1).state_dict())
+
+
 def test_a_change_of_rule_is_not_silent():
     scaled, plain = train(leanadam.AdamWScale(make_params()), 1), leanadam.AdamW(make_params())
     with pytest.warns(RuntimeWarning, match="rms_scaled"):

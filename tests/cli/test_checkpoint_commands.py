@@ -63,6 +63,15 @@ def test_convert_to_torch(file, optimizer, capsys):
     assert "extra bits" in capsys.readouterr().out
 
 
+def test_another_kind_of_optimizer_beside_an_adam_is_carried_over(optimizer, tmp_path):
+    other = train(torch.optim.SGD(make_params(), momentum=0.9), 1).state_dict()
+    torch.save({"optimizer_states": [other, optimizer.state_dict()]}, tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", "--to", "int4", "-o", tmp_path / "out.pt")
+    same, converted = torch.load(tmp_path / "out.pt")["optimizer_states"]
+    assert_same(same, other)
+    assert "moments_int4" in converted["state"][0]
+
+
 def test_nothing_is_overwritten_or_left_half_written(file):
     contents, other = file.read_bytes(), file.with_name("other.pt")
     other.write_text("precious")

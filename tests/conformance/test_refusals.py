@@ -142,3 +142,10 @@ def test_a_bad_checkpoint_leaves_the_optimizer_as_it_was(damage, message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(checkpoint)
     assert_same(snapshot(optimizer), before)
+
+
+def test_a_step_is_not_captured_in_a_graph(monkeypatch):
+    for name in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        train(leanadam.AdamW(make_params()), 1)

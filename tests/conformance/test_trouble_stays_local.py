@@ -22,6 +22,14 @@ def test_an_element_that_never_had_a_gradient_stays_put(case, eps):
         assert not any(moment.view(-1)[::3].any() for moment in optimizer.moments(param))
 
 
+@pytest.mark.parametrize("size", [1e-18, 1e-21, 1e-25])
+def test_a_gradient_whose_square_underflows_takes_no_huge_step_at_an_eps_of_zero(size):
+    param = torch.nn.Parameter(torch.zeros(4))
+    param.grad = torch.full_like(param, size)
+    leanadam.AdamW([param], lr=1, eps=0).step()
+    assert 0 < -param[0] <= 1
+
+
 def test_a_positive_second_moment_never_decodes_to_zero(case):
     (param,) = make_params(case.dtype, [(64, 128)])
     exponents = (-7, 4) if case.dtype == torch.float16 else (-17, 17)

@@ -59,6 +59,7 @@ def test_peak_memory_is_the_weights_two_gradients_and_the_budget(device, tmp_pat
     weights = params_on(device, torch.float32, [(1024, 1024)] * 16)
     optimizer = build(weights, placement, tmp_path, gradients=gradients, buffer_bytes=budget, state="bf16")
     hidden = randn((1, 1024), 0).to(device)
+    (hidden @ weights[0].detach().requires_grad_()).sum().backward()  # a matrix library takes its workspace
     module.synchronize()
     module.reset_peak_memory_stats()
     before = module.memory_allocated()
@@ -66,8 +67,7 @@ def test_peak_memory_is_the_weights_two_gradients_and_the_budget(device, tmp_pat
         hidden = (hidden @ weight).tanh()
     hidden.sum().backward()
     optimizer.step()
-    workspace = 0 if device.type == "npu" else 80 * MIB  # of a real device's matrix library
-    assert module.max_memory_allocated() - before <= 2 * weights[0].nbytes + budget + workspace + MIB // 4
+    assert module.max_memory_allocated() - before <= 2 * weights[0].nbytes + budget + MIB // 4
     assert budget + 2 * weights[0].nbytes < sum(weight.nbytes for weight in weights)
 
 

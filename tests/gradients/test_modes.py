@@ -10,10 +10,18 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import leanadam
+from leanadam import hooks
 from support.networks import batches, make_network
 from support.training import assert_same, make_params, params_of, randn, snapshot, train
 
 MODES = ["offload", "release"]
+
+
+@pytest.fixture(autouse=True)
+def no_optimizer_outlives_its_test():
+    yield
+    if hooks.owners():
+        gc.collect()
 
 
 class Awkward(nn.Module):
@@ -113,11 +121,12 @@ def fail_halfway(model):
         model[2:](hidden).sum().backward()
 
 
-def test_offload_forgets_a_backward_pass_that_raised_at_zero_grad():
+@pytest.mark.parametrize("through_the_model", [False, True])
+def test_offload_forgets_a_backward_pass_that_raised_at_zero_grad(through_the_model):
     models = make_network(), make_network()
     optimizers = [leanadam.AdamW(model.parameters(), gradients="offload") for model in models]
     fail_halfway(models[0])
-    optimizers[0].zero_grad()
+    (models if through_the_model else optimizers)[0].zero_grad()
     for model, optimizer in zip(models, optimizers, strict=True):
         model(torch.ones(64)).square().sum().backward()
         optimizer.step()
@@ -162,13 +171,61 @@ def test_clipping_that_cannot_be_honoured_raises():
     model(torch.ones(64)).sum().backward()
     for clip in (
         lambda: clip_grad_norm_(model[0].parameters(), 1),
+        lambda: clip_grad_norm_([param for param in model.parameters() if param.grad is not None], 1),
         lambda: clip_grad_norm_(model.parameters(), 1, norm_type="inf"),
         lambda: torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.tensor(0.0)),
         lambda: torch.nn.utils.clip_grad_value_(model.parameters(), 1),
     ):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match="leanadam has taken"):
             clip()
     assert not optimizer.state
+
+
+@pytest.mark.parametrize("gradients", ["keep", "offload"])
+def test_asking_for_the_norm_again_does_not_undo_clipping(gradients):
+    param = nn.Parameter(torch.zeros(4))
+    optimizer = leanadam.AdamW([param], betas=(0.0, 0.9), gradients=gradients)
+    (param * 50).sum().backward()
+    assert [optimizer.clip_grad_norm_(limit) for limit in (1, torch.inf, 7)] == [100] * 3
+    optimizer.step()
+    assert optimizer.moments(param)[0].norm().item() == pytest.approx(1)
+
+
+def test_clipping_works_inside_a_compiled_function():
+    param = nn.Parameter(torch.zeros(4))
+    optimizer = leanadam.AdamW([param], betas=(0.0, 0.9), gradients="offload")
+    (param * 50).sum().backward()
+    assert torch.compile(lambda: clip_grad_norm_([param], 1) + 1, backend="eager")() == 101
+    optimizer.step()
+    assert optimizer.moments(param)[0].norm().item() == pytest.approx(1)
+
+
+def test_an_optimizer_that_is_done_with_never_starves_the_next_in_silence():
+    def backward():
+        model(torch.ones(64)).sum().backward()
+
+    for in_closure in (True, False):
+        model = make_network()
+        earlier = leanadam.AdamW(model.parameters(), gradients="offload")
+        earlier.step(backward)
+        later, before = torch.optim.SGD(model.parameters(), lr=1), model[3].bias.detach().clone()
+        if not in_closure:
+            backward()
+            with pytest.raises(RuntimeError, match="Another optimizer"):
+                later.step()
+        later.step(backward)
+        assert torch.equal(model[3].bias, before - 1)
+
+
+def test_release_follows_regrouping_and_warns_of_a_rate_that_comes_too_late():
+    first, second = (nn.Parameter(torch.zeros(4)) for _ in range(2))
+    optimizer = leanadam.AdamW([first, second], gradients="release")
+    optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop()], "lr": 0})
+    (first + second).sum().backward()
+    assert (first.any(), second.any()) == (True, False)
+    optimizer.param_groups[0]["lr"] = 0.5
+    with pytest.warns(RuntimeWarning, match="too late"):
+        optimizer.step()
 
 
 def test_one_clip_spans_optimizers_of_either_kind():
@@ -197,6 +254,7 @@ def test_a_grad_scaler_is_refused_before_the_first_update(gradients):
 
 
 @pytest.mark.parametrize("gradients", MODES)
+@pytest.mark.filterwarnings("ignore:Gradients were discarded")
 def test_hooks_follow_the_parameters_and_go_with_the_optimizer(gradients):
     def kept(model):
         model.zero_grad()
@@ -215,8 +273,10 @@ def test_hooks_follow_the_parameters_and_go_with_the_optimizer(gradients):
 
     twin, its_optimizer = copy.deepcopy((model, optimizer))
     assert not any(kept(twin))
+    its_optimizer.step()
     newer = leanadam.AdamW(twin.parameters(), gradients=gradients)
-    with pytest.raises(RuntimeError, match="newer optimizer"):
+    assert not any(kept(twin))
+    with pytest.raises(RuntimeError, match="Another optimizer"):
         its_optimizer.step()
     leanadam.AdamW(twin.parameters())
     assert all(kept(twin))

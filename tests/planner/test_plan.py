@@ -30,7 +30,8 @@ def test_llama_3_8b_fits_24_gb_once_its_gradients_leave(tmp_path, capsys, encodi
 
 
 @pytest.mark.parametrize(
-    ("typed", "count"), [("8B", 8e9), ("1.5b", 1.5e9), ("125 M", 125e6), ("7e9", 7e9), ("70,000,000", 7e7)]
+    ("typed", "count"),
+    [("8B", 8e9), ("1.5b", 1.5e9), ("125 M", 125e6), ("7e+9", 7e9), (".5B", 5e8), ("70,000,000", 7e7)],
 )
 def test_a_count_stands_for_a_model_of_that_size(capsys, typed, count):
     assert planned(capsys, typed)["parameters"] == pytest.approx(count, rel=0.005)
@@ -80,6 +81,7 @@ def test_every_line_to_paste_runs(tmp_path, monkeypatch):
     [
         ("8B --gpu 24", "with its unit"),
         ("8 --gpu 24GB", "125M or 8B"),
+        ("8x7B --gpu 24GB", "nor a count"),
         (". --gpu 24GB", "config.json"),
         ("8B --gpu 24GB --gpus 0", "gpus"),
     ],

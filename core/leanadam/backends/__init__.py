@@ -118,7 +118,8 @@ class Backends:
         return self._triton
 
     def _fail(self, name: str, error: Exception) -> None:
-        reason = (str(error).strip() or type(error).__name__).splitlines()[-1]
+        lines = (str(error).strip() or type(error).__name__).splitlines()
+        reason = lines[-1 if type(error).__name__ == "CompilationError" else 0]  # which starts by quoting the source
         failure = f"leanadam's {name} kernel is not available ({reason})"
         if self._requested == name:
             raise RuntimeError(f"{failure}. {_REMEDIES[name]}, or use backend='auto'.") from error

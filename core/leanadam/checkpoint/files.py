@@ -88,7 +88,10 @@ def read_file(path: Path) -> Any:
             return torch.load(path, map_location="cpu", mmap=is_zip, weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
         reason = re.split(r"WeightsUnpickler error:|trusted source\.", str(error))[-1].strip().partition("\n")[0]
-        raise ValueError(f"It is damaged, or can't be read safely: {reason or type(error).__name__}") from error
+        raise ValueError(
+            f"It is damaged, or can't be read safely ({reason or type(error).__name__}). If you trust it, load it "
+            "yourself, and save the optimizer's state dict alone, with torch.save's defaults."
+        ) from error
 
 
 def write_file(contents: Any, path: Path) -> None:

@@ -44,6 +44,11 @@ def _merge(
     live: Mapping[str, Any], saved: Mapping[str, Any], automatic: bool, always_decoupled: bool
 ) -> dict[str, Any]:
     """Hyperparameters and seed come from the checkpoint. How state is stored stays as the user has just asked."""
+    names, saved_names = (list(map(str, each.get("param_names", ()))) for each in (live, saved))
+    if names != saved_names and sorted(names) == sorted(saved_names):
+        raise ValueError(
+            f"The checkpoint has these parameters in another order: give them as {saved_names[:3]} and so on."
+        )
     kept = {*_LIVE_KEYS}
     if not automatic:
         kept.add("weights")
@@ -57,4 +62,7 @@ def _merge(
             RuntimeWarning,
             stacklevel=2,
         )
+    if always_decoupled and merged["weight_decay"] and saved.get("decoupled_weight_decay") is False:
+        message = "The checkpoint's weight_decay, now in use, was L2 decay, and this optimizer decouples it."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return merged

@@ -54,11 +54,20 @@ class SavedOptimizer(NamedTuple):
 
 
 def optimizers_in(contents: Any) -> list[SavedOptimizer]:
-    found = [_read(place, state_dict) for place, state_dict in _search(contents, "", _DEEPEST, set())]
+    """Another kind of optimizer beside an Adam is passed over."""
+    places = list(_search(contents, "", _DEEPEST, set()))
+    found = [_read(*each) for each in [each for each in places if _has_betas(each[1])] or places]
     if not found:
         keys = f" Its keys are {list(contents)[:8]}." if isinstance(contents, Mapping) else ""
         raise ValueError(f"It holds no optimizer's state, which has the keys 'state' and 'param_groups'.{keys}")
     return found
+
+
+def _has_betas(state_dict: dict[str, Any]) -> bool:
+    groups = state_dict["param_groups"]
+    return not isinstance(groups, list | tuple) or any(
+        not isinstance(each, Mapping) or "betas" in each for each in groups
+    )
 
 
 def _search(value: Any, place: str, depth: int, seen: set[int]) -> Iterator[tuple[str, dict[str, Any]]]:

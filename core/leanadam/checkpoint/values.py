@@ -1,8 +1,8 @@
-"""Checks on the single values of an entry, whoever wrote it."""
+"""Checks and sizes of the single values of an entry, whoever wrote it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -51,3 +51,11 @@ def read_tensor(name: str, value: Any, shape: tuple[int, ...] | None, dtypes: Co
     if value.numel() and max(last + 1, value.numel()) * value.itemsize > value.untyped_storage().nbytes():
         raise ValueError(f"'{name}' claims {value.numel():,} elements, and holds fewer: the checkpoint is damaged")
     return value.detach()
+
+
+def bytes_in(value: Any) -> int:
+    if isinstance(value, Tensor):
+        parts = [part for part in vars(value).values() if isinstance(part, Tensor)]  # of one of torchao's
+        return sum(part.nbytes for part in parts or [value])
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return sum(map(bytes_in, items))

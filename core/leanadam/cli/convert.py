@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from leanadam.checkpoint.saved import SavedOptimizer, SavedState
 from leanadam.choices import one_of, readable_size
 from leanadam.cli.opening import add_file_argument, as_path, file_in, open_checkpoint, progress_bar
 from leanadam.formats import FORMATS
+from leanadam.formats.blocks import BlockFormat
 from leanadam.optimizer import AdamW
 from leanadam.options import read_group
 from leanadam.placement import PLACEMENTS, Need, Placement, Settings
@@ -33,13 +35,17 @@ _TARGETS = ("torch", *FORMATS)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_argument(parser)
     parser.add_argument("--to", required=True, metavar="FORMAT", help=f"one of {', '.join(_TARGETS)}")
-    parser.add_argument("-o", "--output", required=True, type=as_path, metavar="OUT")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT")
     parser.add_argument("--block-size", type=int, help="for a block format (default: its own)")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists, unless it is the input")
 
 
 def run(args: argparse.Namespace) -> None:
-    target, path, output = one_of("--to", args.to, _TARGETS), file_in(args.file), args.output
+    target, path, output = one_of("--to", args.to, _TARGETS), file_in(args.file), as_path(args.output)
+    if args.output.endswith(("/", os.sep)):
+        raise ValueError(f"The output must be a file, and {args.output} names a folder.")
+    if args.block_size is not None and not isinstance(FORMATS.get(target), BlockFormat):
+        raise ValueError(f"--block-size is for a format with blocks, and {target} has none.")
     _check_output(path, output, args.force)
     contents, optimizers = open_checkpoint(path)
     is_fairseq = isinstance(contents, dict) and "optimizer_history" in contents

@@ -7,12 +7,10 @@ import json
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
+from leanadam.checkpoint.values import bytes_in
 from leanadam.choices import number, readable_size
 from leanadam.cli.opening import add_file_argument, file_in, open_checkpoint, progress_bar
 from leanadam.stored import TILE, Stored
@@ -55,14 +53,6 @@ def _report(optimizer: SavedOptimizer, bar: Any) -> dict[str, Any]:
         "formats": [{"format": name, "weights": weights, **total} for (name, weights), total in totals.items()],
         "non_finite": non_finite,
     }
-
-
-def bytes_in(value: Any) -> int:
-    if isinstance(value, Tensor):
-        parts = [part for part in vars(value).values() if isinstance(part, Tensor)]  # of one of torchao's
-        return sum(part.nbytes for part in parts or [value])
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return sum(map(bytes_in, items))
 
 
 def _count_non_finite(state: SavedState, bar: Any) -> int:

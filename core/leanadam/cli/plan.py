@@ -16,7 +16,7 @@ from leanadam.choices import one_of
 from leanadam.planner import plan
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_COUNT = re.compile(r"(\d+\.?\d*(?:e\d+)?)\s*([kmbt]?)", re.IGNORECASE)
+_COUNT = re.compile(r"(\d*\.?\d+(?:e\+?\d+)?)\s*([kmbt]?)", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,14 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ram", required=True, metavar="SIZE", help="the machine's memory, such as 64GB")
     parser.add_argument("--gpus", type=int, default=1, metavar="N", help="more than one means FSDP2")
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="of a micro-batch (default: 1)")
-    parser.add_argument("--sequence-length", type=int, default=2048, metavar="N", help="(default: 2048)")
+    parser.add_argument("--sequence-length", "--seq-len", type=int, default=2048, metavar="N", help="(default: 2048)")
     parser.add_argument("--no-activation-checkpointing", action="store_true")
     parser.add_argument("--dtype", default="bf16", help="of the weights: bf16 (the default), fp16 or fp32")
     parser.add_argument("--json", action="store_true", help="print the same as JSON, with the lines of every row")
 
 
 def run(args: argparse.Namespace) -> None:
-    name = args.dtype.lower().removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+    name = (
+        args.dtype.lower().removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp").replace("half", "fp16")
+    )
     report = plan(
         _module_for(args.model.strip()),
         args.gpu,
@@ -51,6 +53,8 @@ def _module_for(model: str) -> nn.Module:
     path = Path(model).expanduser()
     if not path.exists() and (count := _COUNT.fullmatch(re.sub(r"_|,(?=\d{3})", "", model))):
         return _typical_transformer(float(count[1]) * 1000 ** " kmbt".index(count[2].lower() or " "))
+    if not path.exists() and (model.startswith((".", "/", "~")) or ("/" not in model and model[:1].isdigit())):
+        raise ValueError(f"{model} is neither a folder nor a count such as 1.5B.")
     try:
         import transformers
     except ImportError as error:
@@ -63,8 +67,11 @@ def _module_for(model: str) -> nn.Module:
             config = transformers.AutoConfig.for_model(**_read_config(path / "config.json" if path.is_dir() else path))
         else:
             config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-        kinds = (getattr(transformers, name, None) for name in config.architectures or ())
-        build = next(filter(None, kinds), transformers.AutoModelForCausalLM.from_config)
+        kinds = (getattr(transformers, name, None) for name in config.architectures or () if "Auto" not in name)
+        fallback = (
+            transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        )
+        build = next(filter(None, kinds), fallback.from_config)
         with torch.device("meta"):
             module: nn.Module = build(config)
     except Exception as error:  # transformers has no one type for a config that it can't use

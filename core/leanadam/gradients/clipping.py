@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad
 
 from leanadam import hooks
+from leanadam.callers import frames_of
 from leanadam.sharding import is_distributed
 
 _INNER = "_clip_grads_with_norm_"
@@ -39,12 +40,12 @@ def _wrap_torch() -> None:
         return
     stock = getattr(clip_grad, _INNER)
 
-    @functools.wraps(stock)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def clip_with_norm(parameters: Any, max_norm: float, total_norm: Tensor, foreach: bool | None = None) -> None:
-        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        params = _listed(parameters)
         if steppers := _takers_of(params):
-            caller = sys._getframe(1)
-            options = caller.f_locals if caller.f_code is outer else {}
+            frames = (frame.f_locals for frame in frames_of(clip_grad.__name__))
+            options = next((each for each in frames if "error_if_nonfinite" in each), {})
             norm = _clip(steppers, params, float(max_norm), float(options.get("norm_type", math.nan)))
             if options["error_if_nonfinite"] and not math.isfinite(norm):
                 raise RuntimeError("The total norm of the gradients is non-finite, so it cannot be clipped.")
@@ -54,6 +55,14 @@ def _wrap_torch() -> None:
     setattr(clip_grad, _INNER, clip_with_norm)
     torch.nn.utils.clip_grads_with_norm_ = clip_with_norm
 
+    @functools.wraps(clip_grad.clip_grad_value_)
+    def clip_grad_value_(parameters: Any, *arguments: Any, **keywords: Any) -> None:
+        if _takers_of(params := _listed(parameters)):
+            raise RuntimeError(f"Gradients that leanadam has taken can't be clipped by value: {_REMEDY}.")
+        clip_grad.clip_grad_value_(params, *arguments, **keywords)
+
+    torch.nn.utils.clip_grad_value_ = clip_grad_value_
+
 
 @functools.cache
 def _wrap_accelerate(accelerator: Any) -> None:
@@ -61,15 +70,21 @@ def _wrap_accelerate(accelerator: Any) -> None:
 
     @functools.wraps(stock)
     def clip_grad_norm_(self: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        params = _listed(parameters)
         clip = clip_grad.clip_grad_norm_ if _takers_of(params) else functools.partial(stock, self)
         return clip(params, max_norm, norm_type)
 
     accelerator.clip_grad_norm_ = clip_grad_norm_
 
 
+def _listed(parameters: Any) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
 def _takers_of(params: list[Tensor]) -> list[Any]:
-    return [stepper for stepper in hooks.owners() if not set(stepper.taken()).isdisjoint(params)]
+    """An empty list is what is left of the parameters that have a `.grad`."""
+    takers = (stepper for stepper in hooks.owners() if stepper.taken())
+    return [stepper for stepper in takers if not params or not set(stepper.taken()).isdisjoint(params)]
 
 
 def _clip(steppers: list[Any], params: list[Tensor], max_norm: float, norm_type: float) -> float:

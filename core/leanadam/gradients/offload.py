@@ -40,11 +40,14 @@ class OffloadingStepper(TakingStepper):
             for param, sums in self._sums.current.items()
             if self.placement.updates_on(param.device).type != "cpu"
         )
-        self._sums.clear()  # a trainer may call the model's zero_grad, which can't reach them
+        self._sums.current.clear()
 
-    def forget_gradients(self) -> None:
-        super().forget_gradients()
-        self._sums.clear()
+    def forget_taken(self, params: Sequence[Tensor]) -> None:
+        self._sums.finish()
+        for param in params:
+            del self._sums.current[param]
+        if not self._sums.current:
+            self._pending_clip = None
 
     def gradient_bytes(self) -> int:
         return self._sums.nbytes()

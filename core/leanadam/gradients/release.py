@@ -25,6 +25,7 @@ class ReleasingStepper(TakingStepper):
         super().__init__(settings)
         self._squares: dict[Tensor, Tensor] = {}
         """The sums behind the norm, of the parameters that have been updated since the last `step`."""
+        self._used: dict[int, rules.Hyperparameters] = {}
 
     def taken(self) -> Collection[Tensor]:
         return self._squares
@@ -41,16 +42,26 @@ class ReleasingStepper(TakingStepper):
         return self.grad_norm
 
     def step(self, groups: Groups, state: State) -> None:
+        options = self._read_groups(groups)
         self.watch(groups, state)
         self.take_the_rest()
+        used, self._used = self._used, {}
         self._squares.clear()
-
-    def forget_gradients(self) -> None:
-        if count := len(self._squares):
-            self._squares.clear()
+        if any(options[number].hyperparameters != each for number, each in used.items()):
             warnings.warn(
-                f"zero_grad() came before step(), but under gradients='release' the backward pass has updated {count} "
-                "parameters already, which can't be taken back.",
+                "A hyperparameter changed between the backward pass and step(), which is too late for this step under "
+                "gradients='release': change it before the backward pass.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def forget_taken(self, params: Sequence[Tensor]) -> None:
+        for param in params:
+            del self._squares[param]
+        if params:
+            warnings.warn(
+                f"Gradients were discarded before step(), but gradients='release' has updated {len(params)} parameters "
+                "with them already, which can't be taken back.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -79,7 +90,7 @@ class ReleasingStepper(TakingStepper):
             self.placement.update(slot.backend, slot.device, [work])
         slot.counter[0] += 1
         torch.autograd.graph.increment_version(param)
-        self._squares[param] = squares
+        self._squares[param], self._used[member.group_number] = squares, member.options.hyperparameters
 
     def _slots_of(self, among: Sequence[Member]) -> list[Slot]:
         found = [(member, self.slots.find(member, self._state.get(member.param))) for member in among]

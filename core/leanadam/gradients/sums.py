@@ -110,10 +110,6 @@ class HostSums:
                 _land(link.ring, link.ring[number])
             link.let_go(down_to=-1)
 
-    def clear(self) -> None:
-        self.finish()
-        self.current.clear()
-
     def nbytes(self) -> int:
         return sum(sums.nbytes for sums in self._memory.values()) + sum(link.ring.size for link in self._links.values())
 

@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from leanadam.gradients import clipping
+from leanadam.gradients import bystanders, clipping
 from leanadam.hooks import Hooks
 from leanadam.options import read_group
 from leanadam.roster import Groups, refuse_gradient
 from leanadam.settings import StepSettings
 from leanadam.sharding import is_distributed
 from leanadam.slots import Member, State, members
-from leanadam.stepper import Stepper
+from leanadam.stepper import Stepper, refuse_capture
 
 
 class TakingStepper(Stepper, abc.ABC):
@@ -27,17 +27,26 @@ class TakingStepper(Stepper, abc.ABC):
         super().__init__(settings)
         if self.zero:
             raise ValueError(f"gradients='{settings.gradients}' doesn't work under a ZeRO wrapper: use FSDP2.")
-        self._hooks, self._lock = Hooks(self._on_gradient), threading.RLock()  # each device has its backward thread
+        self.hooks, self._lock = Hooks(self._on_gradient), threading.RLock()  # each device has its backward thread
         self._members: dict[Tensor, Member] = {}
+        self._outline: list[list[int]] = []
+        self.groups: Groups = []
         self._is_prepared = False
 
     def watch(self, groups: Groups, state: State) -> None:
         self.groups, self._state = groups, state
-        trainable = [param for group in groups for param in group["params"] if param.requires_grad]
-        if list(map(id, trainable)) != list(map(id, self._members)) or self._hooks.count() != len(self._members):
-            self._hooks.attach(trainable)
+        trainable = [[param for param in group["params"] if param.requires_grad] for group in groups]
+        outline = [list(map(id, params)) for params in trainable]
+        if outline != self._outline or self.hooks.count() != len(self._members):
+            self.hooks.attach(param for params in trainable for param in params)
             self._members = {member.param: member for member in members(groups) if member.param.requires_grad}
-            self._is_prepared = False
+            self._outline, self._is_prepared = outline, False
+
+    def forget_gradients(self) -> None:
+        self.forget_taken(list(self.taken()))
+
+    @abc.abstractmethod
+    def forget_taken(self, params: Sequence[Tensor]) -> None: ...
 
     @abc.abstractmethod
     def taken(self) -> Collection[Tensor]:
@@ -66,9 +75,11 @@ class TakingStepper(Stepper, abc.ABC):
             member = self._members[param]
             member = member._replace(options=read_group(self.groups[member.group_number]))
             refuse_gradient(member, grad)
+            refuse_capture()
             if not self._is_prepared:
                 self._refuse_engines()
                 clipping.install()
+                bystanders.install()
                 self._prepare([each for each in members(self.groups) if each.param in self._members])
                 self._is_prepared = True
             self._take(member, grad)
@@ -78,7 +89,9 @@ class TakingStepper(Stepper, abc.ABC):
         """Neither tells an optimizer that it is there, so they are looked for among the process's objects."""
         mode = f"gradients='{self.settings.gradients}'"
         if _exists(torch.amp.GradScaler, lambda scaler: scaler.state_dict() and scaler._scale is not None):
-            raise RuntimeError(f"{mode} hides gradients from GradScaler: train in bf16, or use gradients='keep'.")
+            raise RuntimeError(
+                f"{mode} would hide gradients from this process's GradScaler: delete it, and train in bf16."
+            )
         if not (dist.is_available() and dist.is_initialized()):
             return
         is_sharded = any(map(is_distributed, self._members)) or self.settings.process_group is not None

@@ -28,7 +28,8 @@ class Kernel(NamedTuple):
 
     def options(self, warp_size: int) -> dict[str, Any]:
         # A fused multiply-add would round differently wherever the compiler chose one, and tiling must change no bit.
-        return {"num_warps": max(self.threads // warp_size, 1), "enable_fp_fusion": False}
+        # Integers wrap on purpose, which TRITON_DEBUG would take for a fault.
+        return {"num_warps": max(self.threads // warp_size, 1), "enable_fp_fusion": False, "sanitize_overflow": False}
 
 
 class Row(NamedTuple):
