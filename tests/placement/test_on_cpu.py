@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import leanadam
+from leanadam.backends import NativeBackend
 from benchmarks.memory import peak_growth
 from leanadam import _native
 from leanadam.placement import host_memory
@@ -31,13 +32,13 @@ def mapped_files(folder):
 def test_the_kernel_works_on_the_parameters_themselves_to_the_same_bits(tmp_path, monkeypatch, placement, state):
     options = {"state": state, "weights": "kahan", "amsgrad": True}
     expected = snapshot(train(leanadam.AdamW(make_params(torch.bfloat16), **options), 2))
-    seen, update = set(), _native.update
+    seen, update = set(), NativeBackend.update
 
-    def watched(*arguments):
-        seen.update(request[0].untyped_storage().data_ptr() for request in arguments[-1])
-        return update(*arguments)
+    def watched(backend, batch):
+        seen.update(work.weights.untyped_storage().data_ptr() for work in batch)
+        update(backend, batch)
 
-    monkeypatch.setattr(_native, "update", watched)
+    monkeypatch.setattr(NativeBackend, "update", watched)
     monkeypatch.setattr("leanadam.placement.disk._WINDOW", 12_000)
     options |= {"offload_dir": tmp_path} if placement == "disk" else {}
     optimizer = train(leanadam.AdamW(make_params(torch.bfloat16), placement=placement, **options), 2)
