@@ -53,7 +53,9 @@ inline Job make_job(const Kernel& kernel, const Request& request) {
   // With no short blocks and no gaps, rows don't matter.
   job.columns = request.columns % job.block_size || request.row_gap ? request.columns : job.size;
   job.blocks_per_row = ceil_div(job.columns, job.block_size);
-  job.strip_size = std::max(job.format->strip_size / job.block_size, 1) * job.block_size;
+  // 16-bit weights leave the memory time to spare, so a longer strip can share out the work on its blocks' scales.
+  const int strip_size = job.format->strip_size * (job.format->has_blocks && job.mode->dtype != Dtype::F32 ? 2 : 1);
+  job.strip_size = std::max(strip_size / job.block_size, 1) * job.block_size;
   job.strips_per_row = ceil_div(job.columns, job.strip_size);
 
   const int64_t blocks = job.size / job.columns * job.blocks_per_row;

@@ -25,7 +25,7 @@ struct alignas(64) Scratch {
 
 // Each tensor is read in only one pass, in bursts that the hardware's prefetcher can't keep ahead of.
 INLINE void prefetch(const auto* address, auto) {
-  constexpr int kBytesAhead = 4096;
+  constexpr int kBytesAhead = 3072;
   __builtin_prefetch((const void*)(uintptr_t(address) + kBytesAhead));
 }
 template <class T, int kIndex>
