@@ -55,7 +55,7 @@ def families(every: bool) -> Iterator[work.Family]:
         choices += itertools.product(states, _WEIGHTS, (False, True), [None])
         choices += ((FORMATS["int8"], bf16, True, size) for size in (32, 96, 512, 2048))
     for state, (dtype, mode), amsgrad, block_size in choices:
-        for aligned in (True, False) if every or amsgrad else (True,):
+        for aligned in (True, False) if every or amsgrad or state.name == "int4" else (True,):
             yield work.Family(Plan(state, mode, state.block_size(block_size), amsgrad), dtype, dtype, aligned)
 
 
@@ -63,7 +63,7 @@ def compile_for(kernel: Kernel, target: GPUTarget) -> Any:
     """As a launch would."""
     signature = {"table": "*i64", **dict.fromkeys(kernel.constants, "constexpr")}
     source = ASTSource(kernel.function, signature, dict(kernel.constants), {(0,): [["tt.divisibility", 16]]})
-    return triton.compile(source, target, kernel.options(target.warp_size))
+    return triton.compile(source, target, kernel.options(target.warp_size, is_amd=target.backend == "hip"))
 
 
 def examine(kernel: Kernel, target: GPUTarget) -> dict[str, Any]:

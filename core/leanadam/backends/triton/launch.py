@@ -25,11 +25,14 @@ class Kernel(NamedTuple):
     function: Any
     constants: Mapping[str, Any]
     threads: int
+    registers: int | None = None
+    """That a thread may take. Left to itself, NVIDIA's assembler at times spills a few to fit in more warps."""
 
-    def options(self, warp_size: int) -> dict[str, Any]:
+    def options(self, warp_size: int, is_amd: bool) -> dict[str, Any]:
         # A fused multiply-add would round differently wherever the compiler chose one, and tiling must change no bit.
         # Integers wrap on purpose, which TRITON_DEBUG would take for a fault.
-        return {"num_warps": max(self.threads // warp_size, 1), "enable_fp_fusion": False, "sanitize_overflow": False}
+        shared = {"num_warps": max(self.threads // warp_size, 1), "enable_fp_fusion": False, "sanitize_overflow": False}
+        return shared if is_amd else shared | {"maxnreg": self.registers}
 
 
 class Row(NamedTuple):
@@ -50,7 +53,7 @@ def launch(kernel: Kernel, rows: Sequence[Row], device: torch.device) -> None:
     """On the device's current stream, with no wait for it."""
     on_gpu = device.type != "cpu"
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
-        options = kernel.options(warp_size(device))
+        options = kernel.options(warp_size(device), is_amd=torch.version.hip is not None)
         for start in range(0, len(rows), MOST_TENSORS.value):
             part = rows[start : start + MOST_TENSORS.value]
             *firsts, programs = accumulate((each.programs for each in part), initial=0)

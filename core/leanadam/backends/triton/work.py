@@ -61,7 +61,7 @@ def kernel_of(family: Family, warp_size: int) -> Kernel:
         "VECTORS": padded // family.vector,
         "VECTOR": family.vector,
     }
-    return Kernel(step, constants, min(tile // in_thread, 512))
+    return Kernel(step, constants, min(tile // in_thread, 512), None if family.aligned else 128)
 
 
 def rehearse(family: Family, device: torch.device) -> None:
