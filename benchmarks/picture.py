@@ -32,7 +32,7 @@ def draw(points: list[dict[str, Any]], path: Path) -> None:
         axes.grid(color="#e6e6e6")
         axes.spines[["top", "right"]].set_visible(False)
         _label(axes, shown, key)
-    figure.axes[0].legend(frameon=False, title="Lower left is better")
+    figure.axes[0].legend(title="Lower left is better")
     figure.axes[0].text(
         0.99,
         0.02,

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import leanadam
-from leanadam.backends import NativeBackend
 from benchmarks.memory import peak_growth
 from leanadam import _native
+from leanadam.backends import NativeBackend
 from leanadam.placement import host_memory
 from support.training import assert_same, give_gradients, make_params, params_of, snapshot, train
 

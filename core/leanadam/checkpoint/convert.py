@@ -13,7 +13,7 @@ from leanadam.formats import FP64
 from leanadam.formats.lossless import read_symbols
 from leanadam.layout import Layout, Per, TensorSpec, Tile
 from leanadam.rules import Moments
-from leanadam.stored import Stored, tensors_in
+from leanadam.stored import TILE, Stored, tensors_in
 from leanadam.strided import read_range
 from leanadam.subclasses import plain
 
@@ -52,7 +52,7 @@ def _convert_moments(source: Source, target: Stored) -> None:
             return
         if source.plan.block_size == 1 and not target.plan.paged:
             was_spread = source
-    for tile in target.tiles():
+    for tile in target.tiles(TILE // 2):  # decoding and encoding have their temporaries at once
         part = target.cut(tile)
         if not (was_spread and _regroup(was_spread, tile, part)):
             gathered = part.in_one_place()
