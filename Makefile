@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 # The install is editable, so only these call for another.
@@ -12,8 +13,8 @@ demo: $(VENV)/.has-hf
 	$(BIN)/python recipes/hf_finetune.py $(ARGS)
 
 test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
-	LEANADAM_TEST_DEVICE=simulated $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/device
+	$(PYTEST)
+	LEANADAM_TEST_DEVICE=simulated $(PYTEST) tests/device
 
 # The device tests and the GPU benchmark, on real hardware.
 test-gpu: $(VENV)/.has-test

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,14 @@ collect_ignore = [] if ON_DEVICE else ["device"]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="every combination of options, and the huge tensor")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        is_interpreted = getattr(item, "callspec", None) and item.callspec.params.get("backend") == "triton"
+        if is_interpreted and item.get_closest_marker("slow_when_interpreted") and not config.getoption("full"):
+            item.add_marker(pytest.mark.skip("takes half a minute in Triton's interpreter: run with --full"))
+    gc.freeze()  # or every collection would walk all that the frameworks have imported
 
 
 def pytest_generate_tests(metafunc):

@@ -16,11 +16,8 @@ from leanadam import _native
 from leanadam.formats import FORMATS
 from leanadam.weights import WEIGHT_MODES
 
-BACKENDS = (
-    "torch",
-    *["triton"] * bool(importlib.util.find_spec("triton")),
-    *(f"native:{isa}" for isa in _native.instruction_sets()),
-)
+COMPILED_BACKENDS = ("torch", *(f"native:{isa}" for isa in _native.instruction_sets()))
+BACKENDS = (*COMPILED_BACKENDS, *["triton"] * bool(importlib.util.find_spec("triton")))
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -77,12 +74,14 @@ _AXES = (
 )
 
 
-# Triton's interpreter takes a second for a test, so it meets each format, rule and kind of decay under one name only.
-_INTERPRETED = {"adam_8bit", "adamw_scale", *(f"lean_adamw:{state}" for state in FORMATS if state != "int8")}
-
-
-def _is_left_to_full(values):
-    return values.get(1) == "triton" and values.get(0, "adam_8bit") not in _INTERPRETED
+# Triton's interpreter is too slow for every pair. tests/backends/test_triton.py holds each format to the torch backend.
+_INTERPRETED = [
+    Case("adam_8bit", "triton", torch.bfloat16, "stochastic", True, False, 0.5, None),
+    Case("adamw_4bit", "triton", torch.bfloat16, "exact", False, True, None, 96),
+    Case("adamw_fp8", "triton", torch.float32, "auto", False, False, None, None),
+    Case("adamw_scale", "triton", torch.float16, "kahan", False, False, None, None),
+    Case("adamw_compressed", "triton", torch.bfloat16, "residual", False, False, None, None),
+]
 
 
 def all_cases():
@@ -96,23 +95,17 @@ def pairwise():
     def pairs(values):
         return set(itertools.combinations(enumerate(values), 2))
 
-    generator = random.Random(0)
+    generator, axes = random.Random(0), (_AXES[0], COMPILED_BACKENDS, *_AXES[2:])
     missing = {
         ((i, a), (j, b))
-        for (i, first), (j, second) in itertools.combinations(enumerate(_AXES), 2)
+        for (i, first), (j, second) in itertools.combinations(enumerate(axes), 2)
         for a, b in itertools.product(first, second)
     }
-    missing = {pair for pair in missing if not _is_left_to_full(dict(pair))}
     chosen = []
     while missing:
         fixed = dict(min(missing, key=str))
-        candidates = [[fixed.get(i, generator.choice(axis)) for i, axis in enumerate(_AXES)] for _ in range(30)]
-        if not any(dict(pair).get(1) == "triton" for pair in missing):
-            candidates = [values for values in candidates if values[1] != "triton"]
-        candidates = [values for values in candidates if not _is_left_to_full(dict(enumerate(values)))]
-        if not candidates:
-            continue
+        candidates = [[fixed.get(i, generator.choice(axis)) for i, axis in enumerate(axes)] for _ in range(30)]
         best = max(candidates, key=lambda values: len(pairs(values) & missing))
         missing -= pairs(best)
         chosen.append(Case(*best))
-    return chosen
+    return chosen + _INTERPRETED * ("triton" in BACKENDS)
