@@ -34,6 +34,10 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or every collection would walk all that the frameworks have imported
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         from support.cases import all_cases, pairwise

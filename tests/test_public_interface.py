@@ -42,6 +42,8 @@ def describe(name, value):
     for attribute, member in vars(value).items() if inspect.isclass(value) else ():
         if isinstance(member, property):
             yield f"{name}.{attribute}"
+        elif attribute == "step" and value is not leanadam.Adam:
+            continue  # torch gives each class a copy when it is first used
         elif inspect.isroutine(member) and not attribute.startswith(("_", "on_")):
             yield from describe(f"{name}.{attribute}", getattr(value, attribute))
 

@@ -37,6 +37,8 @@ def test_taking_gradients_trains_logs_and_resumes_as_keeping_them(tmp_path, grad
     kept, taken, resumed = trainers
     torch.testing.assert_close(taken.model.state_dict(), kept.model.state_dict(), rtol=0, atol=1e-6)
     assert_same(snapshot(resumed.optimizer), snapshot(taken.optimizer))
+    if gradients == "release" and transformers.__version__ < "5":
+        return  # which logs a norm only where it clips
     norms = [[each["grad_norm"] for each in trainer.state.log_history[:-1]] for trainer in (kept, taken)]
     assert min(norms[0]) > 0.1
     assert norms[1] == pytest.approx(norms[0], rel=1e-4)
