@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 # The install is editable, so only these call for another.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard core/csrc/*.* core/csrc/*/*)
