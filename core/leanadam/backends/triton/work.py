@@ -90,11 +90,7 @@ def describe(work: Work) -> tuple[Family, Row]:
     plan, layout, tensors, seed, stream, steps, first, row_gap = work.state
     state, count = [tensor.data_ptr() for tensor in plan.tensors_of(tensors)], len(plan.moment_specs)
     extra_bits, weights, grad = state[count:] or [0], work.weights.data_ptr(), work.grad.data_ptr()
-    columns = layout.columns
-    if not plan.has_scales and not row_gap:
-        columns = layout.size
-
-    vector = ALIGNMENT // work.weights.itemsize
+    columns, vector = layout.columns, ALIGNMENT // work.weights.itemsize
     elementwise = (address for address, spec in zip(state, plan.specs, strict=True) if spec.per is not Per.BLOCK)
     aligned = not (
         (columns | first | row_gap) % vector or functools.reduce(or_, elementwise, weights | grad) % ALIGNMENT
