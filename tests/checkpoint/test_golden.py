@@ -1,33 +1,37 @@
-"""Checkpoints of each released format version, which must open whole for good. Add files here, and never rewrite one.
+"""Checkpoints of each released format, which must open whole for good.
 
-Each case has a checkpoint after two steps, the moments that it decodes to, and the outcome of a third step.
-`PYTHONPATH=tests python tests/checkpoint/test_golden.py` writes the file of a new version.
+A file `golden/*.pt` holds checkpoints taken after two steps, and the moments that each decodes to. It is never
+rewritten. The outcome of a third step depends on the encoders and the arithmetic, which may change, so it is kept apart
+in `golden/next_step.json`. (The key "next" in `version_1.pt` is the first release's outcome, and is not used.)
+
+    PYTHONPATH=tests python tests/checkpoint/test_golden.py                       # writes next_step.json again
+    PYTHONPATH=tests python tests/checkpoint/test_golden.py NAME CLASS STATE...   # first adds golden/NAME.pt
 """
 
-import hashlib
-from pathlib import Path
+import itertools
+import json
+import sys
 
 import pytest
 import torch
 
 import leanadam
-from leanadam.checkpoint.convert import spread
-from leanadam.checkpoint.entries import VERSION, marks
-from leanadam.formats import FORMATS, FORMATS_BY_ID
+from leanadam.checkpoint.entries import VERSION
+from leanadam.formats import FORMATS_BY_ID
 from leanadam.weights import WEIGHT_MODES, WEIGHT_MODES_BY_ID
 from support.cases import BACKENDS, build
+from support.golden import FOLDER, digest, moments_of, values
 from support.training import assert_same, params_of, snapshot
 
-FOLDER = Path(__file__).with_name("golden")
-CASES = {
-    f"{path.stem}, {name}": case for path in sorted(FOLDER.glob("*.pt")) for name, case in torch.load(path).items()
-}
+NEXT_STEP = FOLDER / "next_step.json"
 
 
-def values(shape, seed, dtype):
-    """From integers alone, so that they are the same on every platform and torch."""
-    numbers = (torch.arange(torch.Size(shape).numel()) + 7919 * seed + 1) ** 2 * 2654435761 % 65521
-    return ((numbers - 32760) / 2 ** (18 + numbers % 7)).view(shape).to(dtype)
+def read_cases():
+    paths = sorted(FOLDER.glob("*.pt"))
+    return {f"{path.stem}, {name}": case for path in paths for name, case in torch.load(path).items()}
+
+
+CASES = read_cases()
 
 
 def step(optimizer, number):
@@ -37,32 +41,30 @@ def step(optimizer, number):
     return optimizer
 
 
-def digest(tensors):
-    raw = (bytes(each.detach().flatten().view(torch.uint8).tolist()) for each in tensors)
-    return hashlib.sha256(b"".join(raw)).hexdigest()
-
-
-def moments_of(optimizer):
-    return digest(value for entry in optimizer.torch_state_dict()["state"].values() for value in entry.values())
-
-
-def restored(checkpoint, backend):
+def restored(case, backend):
+    checkpoint = case["checkpoint"]
     (group,) = checkpoint["param_groups"]
     params = [torch.nn.Parameter(each.clone()) for each in checkpoint["weights"]]
-    optimizer = build(leanadam.Adam, params, backend, state=group["state"], block_size=group["block_size"])
+    kind = getattr(leanadam, case.get("class", "Adam"))
+    optimizer = build(kind, params, backend, state=group["state"], block_size=group["block_size"])
     optimizer.load_state_dict(checkpoint)
     return optimizer
 
 
+def next_step(optimizer):
+    step(optimizer, 2)
+    return {"weights": digest(params_of(optimizer)), "moments": moments_of(optimizer)}
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
-def test_it_opens_whole_and_goes_on_to_the_same_bits(name, backend):
+def test_it_opens_whole_and_goes_on_to_the_same_bits_on_every_backend(name, backend):
     case = CASES[name]
-    optimizer = restored(case["checkpoint"], "torch" if "fp64" in name else backend)
-    if "spread" not in name:
+    optimizer = restored(case, "torch" if "fp64" in name else backend)
+    if "spread" not in name:  # those have scales for each element, as sharded runs save them
         assert_same(snapshot(optimizer), case["checkpoint"])
     assert moments_of(optimizer) == case["moments"]
-    assert [digest(params_of(step(optimizer, 2))), moments_of(optimizer)] == case["next"]
+    assert next_step(optimizer) == json.loads(NEXT_STEP.read_text())[name], "if this is meant, see the docstring"
 
 
 def test_every_format_and_weight_mode_has_one():
@@ -72,28 +74,20 @@ def test_every_format_and_weight_mode_has_one():
     assert VERSION in {entry["version"] for entry in entries}
 
 
-def write(path):
-    kinds = [(torch.bfloat16, mode) for mode in WEIGHT_MODES] + [
-        (torch.float16, "stochastic"),
-        (torch.float16, "kahan"),
-    ]
-    plans = [(state, *kinds[index % 7], (14, 293), True) for index, state in enumerate(FORMATS)]
-    plans += [("int8", torch.float32, "auto", (586, 7), False), ("fp32", torch.float64, "auto", (9,), False)]
-    plans += [(f"{state} spread", torch.bfloat16, "auto", (586, 7), False) for state in ("int4", "lossless_bf16")]
-    cases = {}
-    for state, dtype, weights, shape, amsgrad in plans:
-        options = {"state": state.split()[0], "weights": weights, "amsgrad": amsgrad, "seed": 11, "lr": 2**-7}
-        optimizer = step(step(leanadam.AdamW([torch.nn.Parameter(values(shape, 0, dtype))], **options), 0), 1)
-        case = {"checkpoint": snapshot(optimizer), "moments": moments_of(optimizer)}
-        if "spread" in state:  # as sharded runs save it
-            stored = spread(optimizer._states()[0][2])
-            tensors = {spec.name: stored.tensors[spec.name].clone() for spec in stored.plan.specs}
-            case["checkpoint"]["state"][0] |= tensors | marks(stored)
-        case["next"] = [digest(params_of(step(optimizer, 2))), moments_of(optimizer)]
-        cases["fp64" if dtype == torch.float64 else f"{state} {dtype} {weights}"] = case
-    with path.open("xb") as file:
+def add_file(name, kind, *states):
+    """Each state in blocks along rows and in flat blocks, with the weight modes in turn."""
+    cases, modes = {}, itertools.cycle(WEIGHT_MODES)
+    for state, shape in itertools.product(states, [(14, 293), (586, 7)]):
+        params = [torch.nn.Parameter(values(shape, 0, torch.bfloat16))]
+        optimizer = getattr(leanadam, kind)(params, state=state, weights=next(modes), seed=11, lr=2**-7)
+        step(step(optimizer, 0), 1)
+        cases[f"{state} {shape}"] = {"class": kind, "checkpoint": snapshot(optimizer), "moments": moments_of(optimizer)}
+    with (FOLDER / f"{name}.pt").open("xb") as file:
         torch.save(cases, file)
 
 
 if __name__ == "__main__":
-    write(FOLDER / f"version_{VERSION}.pt")
+    if sys.argv[1:]:
+        add_file(*sys.argv[1:])
+    outcomes = {name: next_step(restored(case, "torch")) for name, case in read_cases().items()}
+    NEXT_STEP.write_text(json.dumps(outcomes, indent=2) + "\n")
