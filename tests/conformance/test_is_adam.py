@@ -21,6 +21,8 @@ STATE_BUDGET = {
 }
 WEIGHT_BUDGET = {torch.float32: 0, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
+WITH_L2_DECAY = ("adam_8bit", "adam_4bit", "adam_fp8")
+
 OPTIONS = [
     {},
     {"lr": 0.1, "weight_decay": 0.5},  # where the order of decay and step shows
@@ -69,8 +71,16 @@ def test_clipping_equals_clip_then_step_on_accumulated_gradients(backend, name, 
 def test_every_variant_follows_its_rule(case):
     params = make_params(case.dtype)
     scaled = case.variant == "adamw_scale"
-    optimizer = case.build(params, lr=0.2 if scaled else 0.01, weight_decay=0.1, betas=(0.9, 0.9), eps=1e-4)
-    exact = Transcription(params, optimizer.param_groups[0], case.max_grad_norm)
+    options = {"lr": 0.2 if scaled else 0.01, "weight_decay": 0.1, "betas": (0.9, 0.9), "eps": 1e-4}
+    optimizer = case.build(params, **options)
+    documented = {
+        "rule": "rms_scaled" if scaled else "adam",
+        "decoupled_weight_decay": case.variant not in WITH_L2_DECAY,
+        "bias_correction": True,
+        "amsgrad": case.amsgrad,
+        "maximize": case.maximize,
+    }
+    exact = Transcription(params, options | documented, case.max_grad_norm)
     starts = list(exact.weights)
     for step in range(12):
         give_gradients(params, step)
@@ -89,7 +99,9 @@ def test_the_scaled_rule_takes_its_rms_over_finite_weights_and_from_a_floor(back
         params[0][0, :3] = torch.tensor([-torch.inf, torch.inf, torch.nan])
         params[2].zero_()
     optimizer = build(leanadam.AdamWScale, params, backend, lr=0.1, weight_decay=0.5, correct_bias=correct_bias)
-    exact = Transcription(params, {**optimizer.param_groups[0], "rule": "rms_scaled", "bias_correction": correct_bias})
+    documented = {"betas": (0.9, 0.999), "eps": 1e-6, "amsgrad": False, "maximize": False, "rule": "rms_scaled"}
+    options = {"lr": 0.1, "weight_decay": 0.5, "decoupled_weight_decay": True, "bias_correction": correct_bias}
+    exact = Transcription(params, documented | options)
     for step in range(5):
         give_gradients(params, step)
         exact.step([param.grad for param in params])

@@ -193,7 +193,31 @@ def test_the_norm_is_taken_again_if_the_gradients_changed_after_clip_grad_norm(i
     assert_same(params, params_of(train(expected, 1)))
 
 
-def test_a_compiled_step_gives_the_same_bits():
+def test_torch_compile_breaks_its_graph_at_the_step_and_never_traces_the_update():
     compiled, plain = leanadam.AdamW8bit(make_params()), leanadam.AdamW8bit(make_params())
-    compiled.step = torch.compile(compiled.step, backend="eager")
-    assert_same(snapshot(train(compiled, 2)), snapshot(train(plain, 2)))
+    graphs = []
+
+    def recording(graph, _):
+        calls = [node.target for node in graph.graph.nodes if node.op.startswith("call")]
+        graphs.append([call for call in calls if call is not torch._C._set_grad_enabled])
+        return graph
+
+    def around_a_step(values):
+        values = values.sin()
+        compiled.step()
+        return values.cos()
+
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(around_a_step, backend=recording, fullgraph=True)(torch.ones(3))
+    torch.compiler.reset()
+    run, counts = torch.compile(around_a_step, backend=recording), []
+    for step in range(4):
+        compiled.param_groups[0]["lr"] = plain.param_groups[0]["lr"] = 0.1 / (step + 1)
+        give_gradients(params_of(compiled), step)
+        run(torch.ones(3))
+        train(plain, 1, first=step)
+        counts.append(len(graphs))
+    assert [calls for calls in graphs if calls] == [["sin"], ["cos"]]
+    assert counts[-1] == counts[1], "a new rate or step count compiled again"
+    assert_same(snapshot(compiled), snapshot(plain))

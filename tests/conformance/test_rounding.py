@@ -88,12 +88,17 @@ def test_the_second_moment_decays_once_gradients_stop(state):
 
 
 @pytest.mark.parametrize("state", [name for name, each in FORMATS.items() if each.largest_beta1 < 1])
-def test_noise_does_not_build_up_at_the_largest_beta1(state):
+def test_momentum_decays_at_its_rate_and_noise_does_not_build_up_at_the_largest_beta1(state):
     (param,) = make_params(shapes=[(4, 2048)])
-    betas = (FORMATS[state].largest_beta1, 0.999)
-    optimizer = train(leanadam.AdamW([param], state=state, betas=betas, block_size=2048), 20)
-    before = optimizer.moments(param)[0].norm()
+    beta1 = FORMATS[state].largest_beta1
+    optimizer = train(leanadam.AdamW([param], state=state, betas=(beta1, 0.999), block_size=2048), 20)
+    before = optimizer.moments(param)[0].double()
     param.grad.zero_()
-    for _ in range(2000):
+    for steps in range(1, 2001):
         optimizer.step()
-    assert optimizer.moments(param)[0].norm() < before
+        if steps % 50 == 0:
+            after = optimizer.moments(param)[0].double()
+            remaining = ((after * before).sum() / before.square().sum()).item()
+            assert remaining == pytest.approx(beta1**steps, abs=0.03)
+            # Each step adds noise in proportion to what is left, so the noise must fade with the momentum.
+            assert (after - beta1**steps * before).norm() < 0.7 * beta1 ** (steps / 2.5) * before.norm()

@@ -1,5 +1,6 @@
 """torch's own engines, in real processes on gloo."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -23,16 +24,28 @@ def replicas():
         torch.manual_seed(dist.get_rank())
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 64, dtype=dtype))
         optimizer = sharded_runs.make_optimizer(name, model)
+        start, averaged = copy.deepcopy(model.module.state_dict()), []
         for _ in range(3):
             model(torch.randn(4, 128, dtype=dtype)).square().mean().backward()
+            averaged.append([param.grad.clone() for param in model.parameters()])
             optimizer.step()
             optimizer.zero_grad()
-        everything[name] = snapshot(optimizer)
+        everything[name] = start, averaged, snapshot(optimizer)
     return everything
 
 
-def test_ddp_replicas_with_different_seeds_stay_identical():
-    assert_same(*on_ranks(2, replicas))
+def test_ddp_replicas_with_different_seeds_stay_identical_and_train_as_one_process_does():
+    first, second = on_ranks(2, replicas)
+    assert_same(first, second)
+    for name, (start, averaged, trained) in first.items():
+        model = torch.nn.Linear(128, 64, dtype=start["weight"].dtype)
+        model.load_state_dict(start)
+        optimizer = sharded_runs.make_optimizer(name, model)
+        for grads in averaged:
+            model.weight.grad, model.bias.grad = grads
+            optimizer.step()
+        assert_same(trained, snapshot(optimizer), name)
+        assert (trained["weights"][0] != start["weight"]).float().mean() > 0.5, name
 
 
 def under_zero():
