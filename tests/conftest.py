@@ -1,10 +1,9 @@
 import gc
+import importlib.util
 import os
 
 import pytest
 import torch
-
-from support import interpreter
 
 ON_DEVICE = "LEANADAM_TEST_DEVICE" in os.environ
 
@@ -13,7 +12,11 @@ if not ON_DEVICE:  # the device tests need nothing but torch, Triton and pytest
 
     settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
     settings.load_profile("seeded")
-    interpreter.turn_on()
+
+if not ON_DEVICE and importlib.util.find_spec("triton"):
+    from support import emulator
+
+    emulator.run_on_cpu_tensors()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # workers that spin on each other's cores take many times as long
@@ -26,11 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="every combination of options, and the huge tensor")
 
 
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        is_interpreted = getattr(item, "callspec", None) and item.callspec.params.get("backend") == "triton"
-        if is_interpreted and item.get_closest_marker("slow_when_interpreted") and not config.getoption("full"):
-            item.add_marker(pytest.mark.skip("takes half a minute in Triton's interpreter: run with --full"))
+def pytest_collection_modifyitems():
     gc.freeze()  # or every collection would walk all that the frameworks have imported
 
 

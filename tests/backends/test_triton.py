@@ -1,4 +1,4 @@
-"""The Triton kernels against the `torch` backend: on a GPU with LEANADAM_TEST_DEVICE=real, and else interpreted."""
+"""The Triton kernels against the `torch` backend: on a GPU with LEANADAM_TEST_DEVICE=real, or else emulated."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from leanadam import backends
 from leanadam.formats import FORMATS, pages
 from leanadam.formats.lossless import PAGE
 from leanadam.weights import WEIGHT_MODES
-from support.on_device import MIB, params_on, train_late
+from support.on_device import params_on, train_late
 from support.training import assert_same, params_of, randn, relative_error, snapshot
 
 if sys.platform != "linux":
@@ -24,7 +24,7 @@ ON_GPU = os.environ.get("LEANADAM_TEST_DEVICE") == "real"
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
-# A GPU's fast root and division can tip a rounding the other way. The interpreter has neither, and gives the same bits.
+# A GPU's fast root and division can tip a rounding the other way. The emulator's are exact, so no bit differs.
 ONE_STEP_BUDGET = {"weights": 1e-4, "moments": 5e-3} if ON_GPU else {"weights": 0, "moments": 0}
 
 # Aligned rows with a short block, rows that are not aligned, a long vector's ragged end, and fp32 state.
@@ -61,16 +61,6 @@ def test_one_step_from_a_cpu_checkpoint_agrees_with_the_torch_backend(index, sta
     assert_agree(copy_of(ours, "cpu", backend="torch"), on_cpu)
 
 
-def test_the_gpus_own_tiling_changes_no_bit(monkeypatch):
-    """The interpreter otherwise takes far larger tiles."""
-    monkeypatch.setattr(work, "INTERPRETED", False)
-    monkeypatch.setattr(work, "PROGRAM", 1024)
-    monkeypatch.setattr(work, "kernel_of", work.kernel_of.__wrapped__)
-    shapes = [(13, 328), (63, 67), ()]
-    runs = [leanadam.AdamW4bit(params_on(DEVICE, shapes=shapes), backend=name) for name in ("triton", "torch")]
-    assert_agree(*(train_late(each, 1) for each in runs))
-
-
 def test_a_shard_of_columns_draws_the_wholes_random_bits():
     whole, part = (
         leanadam.AdamW8bit(params_on(DEVICE, shapes=[(16, 512)]), backend=name) for name in ("torch", "triton")
@@ -99,6 +89,7 @@ def test_sums_of_squares(finite_only):
     tensors += [
         tensors[0][1:].half(),
         tensors[0][3:],
+        tensors[0][3:-5],
         tensors[1][:0],
         torch.tensor([1, torch.inf, torch.nan], device=DEVICE),
     ]
@@ -183,15 +174,6 @@ def test_a_step_never_waits_and_runs_on_the_current_stream(factory):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert_same(snapshot(optimizer), expected)
-
-
-@needs_gpu
-@pytest.mark.parametrize("state", ["fp32", "int8", "int4", "lossless_bf16"])
-def test_swapping_changes_no_bit(state):
-    resident = train_late(leanadam.AdamW(params_on(DEVICE), state=state), 3)
-    swapped = train_late(leanadam.AdamWSwap(params_on(DEVICE), state=state, buffer_bytes=MIB), 3)
-    assert swapped.memory().tensors[0].backend == "triton"
-    assert_same(params_of(swapped), params_of(resident))
 
 
 @needs_gpu

@@ -28,6 +28,20 @@ def device():
 
 
 @pytest.fixture
+def gpu(device):
+    """The device, with the Triton kernels. The simulated one runs them in the emulator."""
+    if not SIMULATED:
+        if device.type != "cuda":
+            pytest.skip("needs a GPU")
+        yield device
+        return
+    from support import emulator
+
+    with emulator.simulated_gpu():
+        yield device
+
+
+@pytest.fixture
 def simulator(monkeypatch):
     """For what only the simulation can show."""
     if not SIMULATED:

@@ -72,7 +72,6 @@ def test_every_bf16_pattern_survives(moments):
     assert_same(moment_bits(loaded(upper, state="lossless_bf16")), upper)
 
 
-@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("backend", BACKENDS)
 @given(three_moments, st.sampled_from([("lossless", "fp32"), ("lossless_bf16", "bf16")]))
 def test_a_step_from_any_bit_pattern_is_the_uncompressed_one(backend, moments, states):
@@ -85,7 +84,6 @@ def test_a_step_from_any_bit_pattern_is_the_uncompressed_one(backend, moments, s
     assert_same(outcome(compressed), outcome(plain))
 
 
-@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "plain_state"), [(torch.float32, "fp32"), (torch.bfloat16, "bf16")])
 def test_training_over_several_pages_is_bit_identical(backend, dtype, plain_state, monkeypatch, threads):

@@ -24,6 +24,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 def build(factory, params, backend="auto", **options):
     """`backend` may name an instruction set, as in "native:avx2"."""
     name, _, isa = backend.partition(":")
+    if name == "triton" and "LEANADAM_TEST_DEVICE" not in os.environ:  # also in a process that a test has started
+        importlib.import_module("support.emulator").run_on_cpu_tensors()
     with mock.patch.dict(os.environ, LEANADAM_ISA=isa):
         return factory(params, backend=name, **options)
 
@@ -74,8 +76,8 @@ _AXES = (
 )
 
 
-# Triton's interpreter is too slow for every pair. tests/backends/test_triton.py holds each format to the torch backend.
-_INTERPRETED = [
+# A kernel for every pair is too much to compile. tests/backends/test_triton.py holds each format to the torch backend.
+_EMULATED = [
     Case("adam_8bit", "triton", torch.bfloat16, "stochastic", True, False, 0.5, None),
     Case("adamw_4bit", "triton", torch.bfloat16, "exact", False, True, None, 96),
     Case("adamw_fp8", "triton", torch.float32, "auto", False, False, None, None),
@@ -108,4 +110,4 @@ def pairwise():
         best = max(candidates, key=lambda values: len(pairs(values) & missing))
         missing -= pairs(best)
         chosen.append(Case(*best))
-    return chosen + _INTERPRETED * ("triton" in BACKENDS)
+    return chosen + _EMULATED * ("triton" in BACKENDS)

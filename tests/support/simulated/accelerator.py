@@ -28,6 +28,7 @@ class Meter:
     uploaded: int = 0
     downloaded: int = 0
     can_pin: bool = True
+    is_ascend: bool = True
     pinned: dict = dataclasses.field(default_factory=dict)
     """Sizes by address."""
 
@@ -67,7 +68,7 @@ class DeviceTensor(torch.Tensor):
     def __new__(cls, values, block=None):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         tensor = cls._make_wrapper_subclass(cls, values.shape, device="npu:0", **layout)
-        if values.dtype in (torch.float64, torch.float8_e4m3fn, torch.float8_e5m2):
+        if METER.is_ascend and values.dtype in (torch.float64, torch.float8_e4m3fn, torch.float8_e5m2):
             raise RuntimeError(f"Ascend has no {values.dtype}")
         tensor.values, tensor.block = values, block or Block(values)
         return tensor
@@ -93,7 +94,8 @@ class DeviceTensor(torch.Tensor):
             non_blocking, device = kwargs.pop("non_blocking", False), kwargs.pop("device", None) or args[0].device
             target = torch.empty_like(args[0].values, dtype=kwargs.get("dtype"))
             return _copy(target if device.type == "cpu" else DeviceTensor(target), args[0], non_blocking)
-        _refuse_what_ascend_lacks(op, args)
+        if METER.is_ascend:
+            _refuse_what_ascend_lacks(op, args)
         if op.is_view or op is aten._unsafe_view.default:
             return tree_map_only(
                 torch.Tensor, lambda view: DeviceTensor(view, args[0].block), op(*_values(args), **kwargs)
@@ -208,6 +210,7 @@ MODULE = types.SimpleNamespace(
 
 _setup_privateuseone_for_python_backend("npu", backend_module=MODULE)
 torch.empty = _empty_with_pinning
+torch.Tensor.pin_memory = lambda self: torch.empty(self.shape, dtype=self.dtype, pin_memory=True).copy_(self)
 
 _KERNELS = torch.library.Library("aten", "IMPL", "PrivateUse1")
 
