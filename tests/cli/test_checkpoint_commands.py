@@ -1,11 +1,15 @@
-import argparse
 import json
+import multiprocessing
 import os
 import random
+import re
+import signal
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
+import torch.utils.serialization
 
 import leanadam
 from leanadam.cli import main
@@ -57,6 +61,12 @@ def test_convert_gives_what_loading_would(file, optimizer, state):
     assert sorted(os.listdir(file.parent)) == ["optimizer.pt", "out.pt"]
 
 
+def test_any_file_name_will_do(optimizer, tmp_path):
+    torch.save(optimizer.state_dict(), path := tmp_path / "模型 é (copy 2).PT")
+    run("convert", path, "--to", "int8", "-o", tmp_path / "[新] *.pt")
+    assert_same(torch.load(tmp_path / "[新] *.pt")["state"], optimizer.state_dict()["state"])
+
+
 def test_convert_to_torch(file, optimizer, capsys):
     run("convert", file, "--to", "torch", "-o", file.with_name("out.pt"))
     assert_same(torch.load(file.with_name("out.pt")), optimizer.torch_state_dict())
@@ -84,42 +94,86 @@ def test_nothing_is_overwritten_or_left_half_written(file):
     assert (file.read_bytes(), other.read_text(), len(os.listdir(file.parent))) == (contents, "precious", 3)
 
 
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.parametrize("name", ["out.pt", "out/"])
+def test_a_terminated_convert_leaves_nothing_behind(file, tmp_path_factory, ending, name):
+    folder = tmp_path_factory.mktemp("output")
+    arguments = ("convert", file.parent, "--to", "int4", "-o", f"{folder}/{name}")
 
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
+    def convert_until_the_signal():
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with mock.patch("os.fsync", side_effect=lambda descriptor: signal.raise_signal(ending)):
+            run(*arguments)
 
-
-def test_other_objects_are_carried_over_and_never_run(optimizer, tmp_path):
-    extras = {"args": argparse.Namespace(lr=[1]), "path": tmp_path, "call": MakesFolder(tmp_path / "ran")}
-    torch.save({"optimizer": optimizer.state_dict(), **extras}, tmp_path / "in.pt")
-    with pytest.raises(SystemExit, match="can't be read safely"):
-        run("inspect", tmp_path / "in.pt")
-    assert not (tmp_path / "ran").exists()
-
-    extras["call"] = random.Random(3)
-    torch.save({"optimizer": optimizer.state_dict(), **extras}, tmp_path / "in.pt")
-    with mock.patch.object(random.Random, "__init__", side_effect=AssertionError):
-        run("convert", tmp_path / "in.pt", "--to", "fp8", "-o", tmp_path / "out.pt")
-    converted = torch.load(tmp_path / "out.pt", weights_only=False)
-    assert (converted["args"], converted["path"]) == (extras["args"], tmp_path)
-    assert converted["call"].random() == extras["call"].random()
+    child = multiprocessing.get_context("fork").Process(target=convert_until_the_signal, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == (130 if ending == signal.SIGINT else -ending)
+    assert len(os.listdir(folder)) == (ending == signal.SIGKILL)  # which no program can answer: the next run clears up
+    run(*arguments)
+    assert os.listdir(folder) == [name.rstrip("/")]
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda data: b"", "empty"),
-        (lambda data: data[: len(data) // 2], "cut short"),
-        (lambda data: b"version https://git-lfs", "not written by torch.save"),
-    ],
-)
-def test_a_damaged_file_is_refused_with_the_cause(file, change, cause):
-    file.write_bytes(change(file.read_bytes()))
-    with pytest.raises(SystemExit, match=cause):
-        run("inspect", file)
+def test_damage_to_a_tensor_is_refused_and_never_given_new_checksums(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    for command in (["inspect", file], ["convert", file, "--to", "int8", "-o", file.with_name("out.pt")]):
+        with pytest.raises(SystemExit, match=r"damaged.*Bad CRC"):
+            run(*command)
+    assert os.listdir(file.parent) == [file.name]
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_a_file_without_checksums_is_read_and_said_to_have_none(optimizer, tmp_path, capsys, is_legacy):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(optimizer.state_dict(), tmp_path / "in.pt", _use_new_zipfile_serialization=not is_legacy)
+    run("inspect", tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", "--to", "int8", "-o", tmp_path / "out.pt")
+    assert capsys.readouterr().out.count("without checksums") == 2
+    assert_same(torch.load(tmp_path / "out.pt")["state"], optimizer.state_dict()["state"])
+
+
+def diverged_run(state):
+    model = torch.nn.Linear(64, 64, bias=False)
+    optimizer = train(leanadam.AdamW(model.parameters(), state=state), 1)
+    model.weight.grad.fill_(torch.nan)
+    optimizer.step()
+    return model.state_dict(), optimizer.state_dict()
+
+
+@pytest.mark.parametrize("state", FORMATS)
+def test_inspect_never_calls_a_diverged_run_finite(state, tmp_path, capsys):
+    weights, saved = diverged_run(state)
+    torch.save(saved, tmp_path / "alone.pt")
+    run("inspect", tmp_path / "alone.pt")
+    text = capsys.readouterr().out
+    assert "values: 8,192 in parameter 0" in text or ("values: unknown" in text and "those of 4,096 param" in text)
+
+    torch.save({"net": weights, "optimizer": saved, "callbacks": {"best": torch.tensor(torch.inf)}}, tmp_path / "all")
+    run("inspect", tmp_path / "all", "--json")
+    (report,) = json.loads(capsys.readouterr().out)
+    assert report["non_finite"]["weight of ['net']"] == 4096
+    assert report["weights_checked"] == {"['net']": 4096}
+
+
+@pytest.mark.parametrize("name", ["model-00001-of-00002.safetensors", "adapter_model.safetensors", "pytorch_model.bin"])
+def test_inspect_checks_the_weights_beside_the_optimizer(name, tmp_path, capsys):
+    def inspected():
+        run("inspect", tmp_path)
+        return capsys.readouterr().out
+
+    weights, saved = diverged_run("int8")
+    save = torch.save if name.endswith(".bin") else safetensors.torch.save_file
+    torch.save(saved, tmp_path / "optimizer.pt")
+    save(weights, tmp_path / name)
+    assert f"non-finite values: 4,096 in weight of {name}" in inspected()
+    save({"weight": torch.ones(64, 64)}, tmp_path / name)
+    assert inspected().endswith("non-finite values: none\n")
+    os.truncate(tmp_path / name, 5000)
+    assert re.search(f"can't check {name}. It is cut short.*\n.*values: unknown", inspected())
 
 
 def test_a_newer_version_and_a_models_weights_are_refused(optimizer, tmp_path):
@@ -131,9 +185,18 @@ def test_a_newer_version_and_a_models_weights_are_refused(optimizer, tmp_path):
             run("inspect", tmp_path / "file")
 
 
-def test_any_changed_byte_ends_in_a_report_or_a_refusal(file, request):
+def test_a_whole_pickled_optimizer_is_refused_with_the_cause(tmp_path):
+    torch.save(torch.optim.AdamW(make_params()), tmp_path / "file")
+    with pytest.raises(SystemExit, match=r"whole pickled torch\.optim\.adamw\.AdamW.*state_dict"):
+        run("inspect", tmp_path / "file")
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_without_checksums_any_changed_byte_ends_in_a_report_or_a_refusal(optimizer, file, request, is_legacy):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(optimizer.state_dict(), file, _use_new_zipfile_serialization=not is_legacy)
     sound, generator, refusals = file.read_bytes(), random.Random(0), []
-    for _ in range(5000 if request.config.getoption("full") else 200):
+    for _ in range(5000 if request.config.getoption("full") else 100):
         data = bytearray(sound)
         data[generator.randrange(-2500, 2500)] = generator.randrange(256)  # in the table of contents, or the pickle
         file.write_bytes(data)
@@ -141,5 +204,5 @@ def test_any_changed_byte_ends_in_a_report_or_a_refusal(file, request):
             run("inspect", file)
         except SystemExit as error:
             refusals.append(str(error))
-    assert len(refusals) > 50
+    assert len(refusals) > 20
     assert all(each.startswith("leanadam: ") for each in refusals)

@@ -1,126 +1,104 @@
-"""Reads and writes whole checkpoint files, without importing or calling anything that they name.
+"""Reads and writes the files of `torch.save`: its archives, and its format from before torch 1.6.
 
-Trainers save more than tensors: argument namespaces, arrays, the user's own classes. `weights_only=True` refuses those,
-so each name is given an inert stand-in, which keeps what the file says of an object and writes the same back.
+The two readers behind `torch.load` do the work, with the unpickler of `pickles.py`, which runs nothing. `torch.load`
+itself is not called: given any unpickler but its own, it would hand a TorchScript archive to `torch.jit.load`.
 """
 
 from __future__ import annotations
 
-import copyreg
-import os
+import contextlib
+import mmap
 import pickle
-import re
-import secrets
-import types
 import warnings
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import IO, Any
 
 import torch
-from torch import Tensor
+from torch import serialization
 
-_NO_STATE = object()
+from leanadam.checkpoint import pickles
 
-
-class _StandIn:
-    qualified_name: ClassVar[str]
-    arguments: tuple[Any, ...]
-    state: Any = _NO_STATE
-    was_called = False
-
-    def __new__(cls, *arguments: Any) -> _StandIn:
-        instance = super().__new__(cls)
-        instance.arguments = arguments
-        return instance
-
-    def __init__(self, *arguments: Any) -> None:
-        self.was_called = True
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        kind, new = type(self), copyreg.__newobj__  # type: ignore[attr-defined]
-        making = (kind, self.arguments) if self.was_called else (new, (kind, *self.arguments))
-        return making if self.state is _NO_STATE else (*making, self.state)
-
-    def __repr__(self) -> str:
-        return f"<{self.qualified_name}>"
+_ZIP_START = b"PK\x03\x04"
+_LEGACY_STARTS = tuple(pickle.dumps(serialization.MAGIC_NUMBER, protocol) for protocol in range(6))
+_OTHER_STARTS = {
+    b"version https://git-lfs": "It is a Git LFS pointer, not written by torch.save: run `git lfs pull`.",
+    b"\x1f\x8b": "It is compressed with gzip: unpack it first.",
+    b"\x28\xb5\x2f\xfd": "It is compressed with zstd: unpack it first.",
+    b"\xfd7zXZ": "It is compressed with xz: unpack it first.",
+    bytes(16): "It starts with zeros, as a file does whose writing was cut short.",
+    b"": "It was not written by torch.save, or its start is damaged.",
+}
 
 
-class _TensorStandIn(Tensor):
-    """For torchao's state, which is read from its attributes."""
+def read_file(path: Path, progress: Callable[[int], object] = lambda size: None) -> Any:
+    """What was saved, on the CPU. An archive's checksums are verified first, and its tensors then map the file.
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, *arguments: Any, **keywords: Any) -> Any:
-        raise ValueError(f"a {cls.__name__} is where a plain tensor belongs: the checkpoint is damaged")
-
-
-class _Pickler(pickle._Pickler):
-    def save_global(self, obj: Any, name: str | None = None) -> None:
-        writer: Any = super()
-        if not (isinstance(obj, type) and issubclass(obj, _StandIn)):
-            writer.save_global(obj, name)
-            return
-        module, _, own_name = obj.qualified_name.rpartition(".")
-        self.write(pickle.GLOBAL + f"{module}\n{own_name}\n".encode())  # type: ignore[attr-defined]
-        writer.memoize(obj)
-
-
-def read_file(path: Path) -> Any:
-    """Its tensors map the file, unless it is in the format from before torch 1.6."""
+    `progress` is told each number of bytes that has been verified.
+    """
     with path.open("rb") as file:
-        start = file.read(4)
-    is_zip = start == b"PK\x03\x04"
-    if not is_zip and not start.startswith(b"\x80\x02\x8a"):
-        raise ValueError("It is empty." if not start else "It was not written by torch.save.")
-    if is_zip:
-        _check_archive(path)
-    try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else ["argparse.Namespace"]
-        if "torch.distributed.tensor.DTensor" in names:
-            raise pickle.UnpicklingError("it holds one rank's DTensors. Save through torch.distributed.checkpoint")
-        with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", mmap=is_zip, weights_only=True)
-    except Exception as error:  # a damaged pickle can raise anything
-        reason = re.split(r"WeightsUnpickler error:|trusted source\.", str(error))[-1].strip().partition("\n")[0]
-        raise ValueError(
-            f"It is damaged, or can't be read safely ({reason or type(error).__name__}). If you trust it, load it "
-            "yourself, and save the optimizer's state dict alone, with torch.save's defaults."
-        ) from error
+        start = file.read(64)
+        if not start:
+            raise ValueError("It is empty.")
+        if start.startswith(_ZIP_START):
+            return _read_archive(file, path.stat().st_size, progress)
+        if start.startswith(_LEGACY_STARTS):
+            # Given a real file, torch would first try to unpack it as a tar archive.
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, _reading("It is cut short or damaged"):
+                return serialization._legacy_load(data, "cpu", pickles, encoding="utf-8")
+    raise ValueError(next(cause for signature, cause in _OTHER_STARTS.items() if start.startswith(signature)))
+
+
+def has_checksums(path: Path) -> bool:
+    """The old format has none, and they are all zero after `torch.serialization.set_crc32_options(False)`."""
+    with path.open("rb") as file:
+        return file.read(4) == _ZIP_START and any(record.CRC for record in zipfile.ZipFile(file).infolist())
 
 
 def write_file(contents: Any, path: Path) -> None:
-    """`path` is never seen half written."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    """As an archive with torch's default pickle protocol, which `weights_only=True` needs."""
     try:
-        with partial.open("xb") as file:
-            torch.save(contents, file, pickle_module=types.SimpleNamespace(Pickler=_Pickler, __name__="pickle"))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except RuntimeError as error:  # torch's way of saying that a write failed
-        raise OSError(f"Can't write {path}: {error.__context__ or error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+        with path.open("xb") as file:
+            torch.save(contents, file, pickle_module=pickles)
+    except RuntimeError as error:  # torch wraps whatever stopped a write, such as a full disk or Ctrl-C
+        raise error.__context__ or ValueError(f"Can't write the checkpoint: {error}") from None
 
 
-def _check_archive(path: Path) -> None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            records = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-        raise ValueError("It is cut short or damaged: its table of contents is missing.") from error
+def _read_archive(file: IO[bytes], size: int, progress: Callable[[int], object]) -> Any:
+    with _reading("It is cut short or damaged: its table of contents can't be read"):
+        archive = zipfile.ZipFile(file)
+    records = archive.infolist()
+    names = {record.filename.partition("/")[2] for record in records}  # all lie in one folder
+    if "constants.pkl" in names:
+        raise ValueError("It is a TorchScript model, which holds no optimizer.")
     if any(record.compress_type != zipfile.ZIP_STORED for record in records):
-        raise ValueError("It is a compressed archive, which torch.save does not write: unpack the checkpoint first.")
-    if sum(record.file_size for record in records) > path.stat().st_size:
+        raise ValueError("It is damaged, or a compressed archive, which torch.save does not write: unpack that first.")
+    if sum(record.compress_size for record in records) > size:
         raise ValueError("It is damaged: it claims to hold more than its own size.")
+    is_verified = has_checksums(Path(file.name))
+    for record in records if is_verified else ():
+        with _reading("It is damaged: use another copy, or an earlier checkpoint"), archive.open(record) as data:
+            while chunk := data.read(2**20):  # zipfile compares the checksum at the record's end
+                progress(len(chunk))
+
+    if "data.pkl" not in names:
+        raise ValueError("It is a zip archive that was not written by torch.save: unpack the checkpoint first.")
+    file.seek(0)
+    with _reading("Its checksums are right, but it can't be read" if is_verified else "It is damaged"):
+        whole = torch.UntypedStorage.from_file(file.name, False, size)
+        reader = torch._C.PyTorchFileReader(file)
+        return serialization._load(reader, "cpu", pickles, overall_storage=whole, encoding="utf-8")
 
 
-def _stand_in(name: str) -> type:
-    base = _TensorStandIn if name.startswith("torchao.") and ".OptimState" in name else _StandIn
-    return type(name.rpartition(".")[2], (base,), {"qualified_name": name})
+@contextlib.contextmanager
+def _reading(if_it_fails: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's, about classes whose source it can't find
+            yield
+    except pickles.UnsupportedError:
+        raise
+    except Exception as error:  # damaged bytes can make a parser raise anything
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ValueError(f"{if_it_fails} ({reason:.200}).") from error

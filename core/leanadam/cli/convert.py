@@ -1,10 +1,11 @@
-"""Write a copy of a checkpoint with its optimizer state in another format."""
+"""Write a copy of a checkpoint, as a file or as a folder to resume from, with its optimizer state in another format."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,10 +16,11 @@ import torch
 from leanadam.checkpoint.convert import convert
 from leanadam.checkpoint.entries import marks
 from leanadam.checkpoint.export import torch_group
-from leanadam.checkpoint.files import write_file
+from leanadam.checkpoint.files import has_checksums, write_file
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
 from leanadam.choices import one_of, readable_size
-from leanadam.cli.opening import add_file_argument, as_path, file_in, open_checkpoint, progress_bar
+from leanadam.cli.opening import NO_CHECKSUMS, add_file_argument, as_path, file_in, open_checkpoint, progress_bar
+from leanadam.cli.output import staged
 from leanadam.formats import FORMATS
 from leanadam.formats.blocks import BlockFormat
 from leanadam.optimizer import AdamW
@@ -35,49 +37,87 @@ _TARGETS = ("torch", *FORMATS)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_argument(parser)
     parser.add_argument("--to", required=True, metavar="FORMAT", help=f"one of {', '.join(_TARGETS)}")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a file, or with a final / a new folder")
     parser.add_argument("--block-size", type=int, help="for a block format (default: its own)")
-    parser.add_argument("--force", action="store_true", help="replace OUT if it exists, unless it is the input")
+    parser.add_argument("--force", action="store_true", help="replace the file OUT, unless it is the input")
 
 
 def run(args: argparse.Namespace) -> None:
     target, path, output = one_of("--to", args.to, _TARGETS), file_in(args.file), as_path(args.output)
-    if args.output.endswith(("/", os.sep)):
-        raise ValueError(f"The output must be a file, and {args.output} names a folder.")
     if args.block_size is not None and not isinstance(FORMATS.get(target), BlockFormat):
         raise ValueError(f"--block-size is for a format with blocks, and {target} has none.")
-    _check_output(path, output, args.force)
+    if not output.parent.is_dir():
+        raise ValueError(f"Can't write {output}: there is no folder {output.parent}.")
+    as_folder = args.output.endswith(("/", os.sep)) or output.is_dir()
+    if as_folder:
+        _check_new_folder(args.file, path, output)
+    else:
+        _check_new_file(path, output, args.force)
+    inside = path.relative_to(args.file) if as_folder else Path()  # a new folder is laid out as the input is
+
     contents, optimizers = open_checkpoint(path)
-    is_fairseq = isinstance(contents, dict) and "optimizer_history" in contents
-    states = [state for optimizer in optimizers for state in optimizer.states]
+    with staged(output) as stage:
+        _convert_in_place(contents, optimizers, target, args.block_size, stage.parent)
+        print(f"Writing {output}", file=sys.stderr)
+        if as_folder:
+            _copy_folder(path.parent, stage / inside.parent, leaving_out=path)
+        write_file(contents, stage / inside)
 
-    with progress_bar("Converting", sum(math.prod(state.shape) for state in states)) as bar:
-        for optimizer in optimizers:
-            converted = _converted(optimizer, target, args.block_size, _workspace(target, output), bar)
-            optimizer.state_dict.update(_for_torch(converted, is_fairseq) if target == "torch" else converted)
-        if is_fairseq and target == "torch":
-            _rename_for_stock_adam(contents["optimizer_history"])
-        bar.set_description("Writing")
-        write_file(contents, output)
-
-    print(f"Wrote {output}: {readable_size(output.stat().st_size)}, from {readable_size(path.stat().st_size)}.")
-    if target == "torch" and any(state.source.weights.specs for state in states):
+    written = output / inside
+    print(f"Wrote {written}: {readable_size(written.stat().st_size)}, from {readable_size(path.stat().st_size)}.")
+    if as_folder:
+        print(f"The other files of {path.parent} were copied beside it, unchanged.")
+    elif args.file.is_dir():
+        print("That is the optimizer's file alone. For a folder to resume from, end OUT with a /.")
+    if target == "torch" and any(state.source.weights.specs for each in optimizers for state in each.states):
         print("torch has no place for the weights' extra bits, so they were left out.")
+    if not has_checksums(path):
+        print(NO_CHECKSUMS.format(path))
 
 
-def _check_output(path: Path, output: Path, force: bool) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise ValueError(f"The output must be a file in a folder that exists, and {output} is not.")
+def _check_new_file(path: Path, output: Path, force: bool) -> None:
     if output.exists() and output.samefile(path):
         raise ValueError(f"{output} is the input, which is never replaced: give another name.")
     if output.exists() and not force:
         raise ValueError(f"{output} exists: give another name, or --force to replace it.")
 
 
-def _workspace(target: str, output: Path) -> Placement:
+def _check_new_folder(given: Path, path: Path, output: Path) -> None:
+    if not given.is_dir():
+        raise ValueError(f"The output {output} is a folder, and the input is a file: give two files or two folders.")
+    if os.path.lexists(output):
+        raise ValueError(f"{output} exists, and a folder is never written over anything: give a new name.")
+    if output.resolve().is_relative_to(path.parent.resolve()):
+        raise ValueError(f"{output} is inside {path.parent}, which it would be a copy of: give another name.")
+
+
+def _copy_folder(source: Path, target: Path, leaving_out: Path) -> None:
+    """`shutil.copytree` would copy permissions too, and a read-only folder could be neither finished nor removed."""
+    target.mkdir(parents=True)
+    for each in source.iterdir():
+        if each.is_dir():
+            _copy_folder(each, target / each.name, leaving_out)
+        elif each != leaving_out:
+            shutil.copyfile(each, target / each.name)
+
+
+def _convert_in_place(
+    contents: Any, optimizers: list[SavedOptimizer], target: str, block_size: int | None, folder: Path
+) -> None:
+    is_fairseq = isinstance(contents, Mapping) and "optimizer_history" in contents
+    elements = sum(math.prod(state.shape) for optimizer in optimizers for state in optimizer.states)
+    with progress_bar("Converting", elements) as bar:
+        for optimizer in optimizers:
+            converted = _converted(optimizer, target, block_size, _workspace(target, folder), bar)
+            optimizer.state_dict.update(_for_torch(converted, is_fairseq) if target == "torch" else converted)
+    if is_fairseq and target == "torch":
+        _rename_for_stock_adam(contents["optimizer_history"])
+
+
+def _workspace(target: str, folder: Path) -> Placement:
     """Files beside the output, so that the state need not fit in memory. Lossless state has to."""
     on_disk = not target.startswith("lossless") and sys.platform != "win32"
-    settings = Settings("disk" if on_disk else "cpu", None, 1.0, None, None, output.parent)
+    settings = Settings("disk" if on_disk else "cpu", None, 1.0, None, None, folder)
     return PLACEMENTS[settings.placement](settings)
 
 

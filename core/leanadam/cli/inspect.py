@@ -1,4 +1,4 @@
-"""Show a checkpoint's optimizer state: its formats, step, sizes and any values that are not finite."""
+"""Show a checkpoint's optimizer state: its formats, step and sizes, and any moments or weights that are not finite."""
 
 from __future__ import annotations
 
@@ -9,12 +9,18 @@ import sys
 from collections import Counter, defaultdict
 from typing import Any
 
+from leanadam.checkpoint.files import has_checksums
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
 from leanadam.checkpoint.values import bytes_in
 from leanadam.choices import number, readable_size
-from leanadam.cli.opening import add_file_argument, file_in, open_checkpoint, progress_bar
+from leanadam.cli.opening import NO_CHECKSUMS, add_file_argument, file_in, open_checkpoint, progress_bar
+from leanadam.cli.saved_weights import WeightsReport, check_weights
+from leanadam.formats import FORMATS
+from leanadam.formats.blocks import BlockFormat
 from leanadam.stored import TILE, Stored
 from leanadam.weights import WIDE
+
+_MOST_NAMED = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,21 +29,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _, optimizers = open_checkpoint(file_in(args.file))
-    elements = sum(math.prod(state.shape) for optimizer in optimizers for state in optimizer.states)
-    with progress_bar("Reading", elements, quiet=not sys.stderr.isatty()) as bar:
-        reports = [_report(optimizer, bar) for optimizer in optimizers]
-    print(json.dumps(reports, indent=2) if args.json else "\n\n".join(map(_as_text, reports)))
+    contents, optimizers = open_checkpoint(path := file_in(args.file))
+    shapes = [state.shape for optimizer in optimizers for state in optimizer.states]
+    weights, checksums = check_weights(path, contents, set(shapes)), has_checksums(path)
+    with progress_bar("Reading", sum(map(math.prod, shapes)), quiet=not sys.stderr.isatty()) as bar:
+        reports = [_report(optimizer, weights, bar) | {"checksums": checksums} for optimizer in optimizers]
+    paragraphs = [*map(_as_text, reports), *[NO_CHECKSUMS.format(path)] * (not checksums)]
+    print(json.dumps(reports, indent=2) if args.json else "\n\n".join(paragraphs))
 
 
-def _report(optimizer: SavedOptimizer, bar: Any) -> dict[str, Any]:
+def _report(optimizer: SavedOptimizer, weights: WeightsReport, bar: Any) -> dict[str, Any]:
     totals: dict[tuple[str, str | None], Counter[str]] = defaultdict(Counter)
-    non_finite = {}
+    non_finite, zeros = {}, 0
     for state in optimizer.states:
-        weights = None if state.source.weights is WIDE else state.source.weights.name
-        totals[state.format, weights].update(tensors=1, elements=math.prod(state.shape), bytes=bytes_in(state.entry))
-        if count := _count_non_finite(state, bar):
-            non_finite[state.name] = count
+        mode = None if state.source.weights is WIDE else state.source.weights.name
+        totals[state.format, mode].update(tensors=1, elements=math.prod(state.shape), bytes=bytes_in(state.entry))
+        counts = _count_values(state, bar)
+        zeros += counts["zero"]
+        if counts["non_finite"]:
+            non_finite[state.name] = counts["non_finite"]
     steps = [state.source.step for state in optimizer.states]
     return {
         "place": optimizer.place,
@@ -50,18 +60,29 @@ def _report(optimizer: SavedOptimizer, bar: Any) -> dict[str, Any]:
             | {key: number(key, group[key], -math.inf) for key in ("lr", "eps", "weight_decay")}
             for group in optimizer.groups
         ],
-        "formats": [{"format": name, "weights": weights, **total} for (name, weights), total in totals.items()],
-        "non_finite": non_finite,
+        "formats": [{"format": name, "weights": mode, **total} for (name, mode), total in totals.items()],
+        "non_finite": non_finite | weights.non_finite,
+        "zeros_in_blocks": zeros,
+        "weights_checked": weights.checked,
+        "weights_unreadable": weights.unreadable,
     }
 
 
-def _count_non_finite(state: SavedState, bar: Any) -> int:
-    size, count = math.prod(state.shape), 0
+def _count_values(state: SavedState, bar: Any) -> Counter[str]:
+    size, counts = math.prod(state.shape), Counter[str]()
     for start in range(0, size, 4 * TILE):
         stop = min(start + 4 * TILE, size)
-        count += sum(len(each) - int(each.isfinite().sum()) for each in state.source.moments(start, stop).present())
+        moments = state.source.moments(start, stop).present()
+        counts["non_finite"] += sum(len(each) - int(each.isfinite().sum()) for each in moments)
+        if _hides_non_finite(state.format):
+            counts["zero"] += stop - start - max(int(each.count_nonzero()) for each in moments)
         bar.update(stop - start)
-    return count
+    return counts
+
+
+def _hides_non_finite(format_name: str) -> bool:
+    """A NaN would spoil its block's scale, so it is stored as zero."""
+    return isinstance(FORMATS.get(format_name), BlockFormat)
 
 
 def _as_text(report: dict[str, Any]) -> str:
@@ -78,5 +99,20 @@ def _as_text(report: dict[str, Any]) -> str:
             f"{row['elements']:,} parameters, {readable_size(row['bytes'])}, "
             f"{row['bytes'] / max(row['elements'], 1):.2f} bytes each"
         )
-    places = ", ".join(f"{count:,} in {name}" for name, count in report["non_finite"].items())
-    return "\n".join([*lines, f"  non-finite values: {places or 'none'}"])
+    if zeros := report["zeros_in_blocks"]:
+        lines.append(f"  moments that are zero: those of {zeros:,} parameters, from no gradient or a non-finite one")
+    checked = ", ".join(f"{count:,} in {place}" for place, count in report["weights_checked"].items())
+    lines.append(f"  weights checked: {checked or 'none'}")
+    lines += [f"  can't check {name}. {reason}" for name, reason in report["weights_unreadable"].items()]
+    return "\n".join([*lines, f"  non-finite values: {_verdict(report)}"])
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if found := [f"{count:,} in {name}" for name, count in report["non_finite"].items()]:
+        others = len(found) - _MOST_NAMED
+        return ", ".join(found[:_MOST_NAMED]) + f", and more in {others} other tensors" * (others > 0)
+    if report["weights_checked"] and not report["weights_unreadable"]:
+        return "none"
+    if any(_hides_non_finite(row["format"]) for row in report["formats"]):
+        return "unknown. This state stores them as zero, so only the model's weights can show them"
+    return "none in the optimizer's state"
