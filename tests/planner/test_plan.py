@@ -81,6 +81,8 @@ def test_every_line_to_paste_runs(tmp_path, monkeypatch):
     [
         ("8B --gpu 24", "with its unit"),
         ("8 --gpu 24GB", "125M or 8B"),
+        ("11T --gpu 24GB", "1M to 10T"),
+        ("1e999 --gpu 24GB", "1M to 10T"),
         ("8x7B --gpu 24GB", "nor a count"),
         (". --gpu 24GB", "config.json"),
         ("8B --gpu 24GB --gpus 0", "gpus"),
@@ -90,6 +92,22 @@ def test_refusals(arguments, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=cause):
         main(["plan", *arguments.split(), "--ram", "64GB"])
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "llama", "num_hidden_layers": 10**9}, "num_hidden_layers is"),
+        ({"model_type": "gpt2", "n_layer": 10**6}, "n_layer is"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers is"),
+        ({"model_type": "mixtral", "num_local_experts": 10**9}, "num_local_experts is"),
+        ({"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 10**12}, "at most 10T"),
+    ],
+)
+def test_an_absurd_config_is_refused(config, cause, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SystemExit, match=cause):
+        planned(capsys, tmp_path)
 
 
 def test_info_gives_the_backend_and_the_reason(capsys, monkeypatch):

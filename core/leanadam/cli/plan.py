@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ import torch
 from torch import nn
 
 from leanadam.choices import one_of
-from leanadam.planner import plan
+from leanadam.planner import plan_model
+from leanadam.planner.models import Model
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _COUNT = re.compile(r"(\d*\.?\d+(?:e\+?\d+)?)\s*([kmbt]?)", re.IGNORECASE)
+_REPEATS = re.compile(r"(layers?|experts|depth)$")
+_MOST_REPEATS = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,26 +39,30 @@ def run(args: argparse.Namespace) -> None:
     name = (
         args.dtype.lower().removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp").replace("half", "fp16")
     )
-    report = plan(
-        _module_for(args.model.strip()),
+    report = plan_model(
+        _model_for(args.model.strip(), _DTYPES[one_of("--dtype", name, _DTYPES)]),
         args.gpu,
         args.ram,
-        gpus=args.gpus,
-        batch_size=args.batch_size,
-        sequence_length=args.sequence_length,
-        activation_checkpointing=not args.no_activation_checkpointing,
-        dtype=_DTYPES[one_of("--dtype", name, _DTYPES)],
+        args.gpus,
+        args.batch_size,
+        args.sequence_length,
+        not args.no_activation_checkpointing,
     )
     rows = [dataclasses.asdict(each) | {"lines": each.lines()} for each in report.configurations]
     print(json.dumps(dataclasses.asdict(report) | {"configurations": rows}, indent=2) if args.json else report)
 
 
-def _module_for(model: str) -> nn.Module:
+def _model_for(model: str, dtype: torch.dtype) -> Model:
     path = Path(model).expanduser()
     if not path.exists() and (count := _COUNT.fullmatch(re.sub(r"_|,(?=\d{3})", "", model))):
-        return _typical_transformer(float(count[1]) * 1000 ** " kmbt".index(count[2].lower() or " "))
+        return Model.typical(float(count[1]) * 1000 ** " kmbt".index(count[2].lower() or " "), dtype)
     if not path.exists() and (model.startswith((".", "/", "~")) or ("/" not in model and model[:1].isdigit())):
         raise ValueError(f"{model} is neither a folder nor a count such as 1.5B.")
+    return Model.of(_build(model, path), dtype)
+
+
+def _build(model: str, path: Path) -> nn.Module:
+    """On the meta device, from the config at `path`, or else from the hub's."""
     try:
         import transformers
     except ImportError as error:
@@ -64,8 +72,10 @@ def _module_for(model: str) -> nn.Module:
     transformers.logging.set_verbosity_error()
     try:
         if path.exists():
-            config = transformers.AutoConfig.for_model(**_read_config(path / "config.json" if path.is_dir() else path))
+            _refuse_absurd_counts(values := _read_config(path / "config.json" if path.is_dir() else path))
+            config = transformers.AutoConfig.for_model(**values)
         else:
+            _refuse_absurd_counts(transformers.PretrainedConfig.get_config_dict(model)[0])
             config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
         kinds = (getattr(transformers, name, None) for name in config.architectures or () if "Auto" not in name)
         fallback = (
@@ -75,8 +85,10 @@ def _module_for(model: str) -> nn.Module:
         with torch.device("meta"):
             module: nn.Module = build(config)
     except Exception as error:  # transformers has no one type for a config that it can't use
-        reason = (getattr(error, "strerror", None) or str(error) or type(error).__name__).strip().splitlines()[0]
-        raise ValueError(f"Can't use the config.json of {model}: {reason:.200} Or give a count, such as 8B.") from error
+        reason = textwrap.shorten(getattr(error, "strerror", None) or str(error) or type(error).__name__, 200)
+        raise ValueError(
+            f"Can't use the config.json of {model}: {reason.rstrip('.')}. Or give a count, such as 8B."
+        ) from error
     return module
 
 
@@ -87,15 +99,10 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _typical_transformer(count: float) -> nn.Module:
-    """Of about that many parameters, with a Llama's proportions."""
-    if not 1e6 <= count <= 1e13:
-        raise ValueError(f"A count of {count:,.0f} parameters is not a model's: write it as 125M or 8B.")
-    width = max(round((count * 9) ** (1 / 3) / 128), 1) * 128
-    vocabulary = min(128256, int(count / 7 / width))
-    inner = count - 2 * vocabulary * width
-    layers = max(round(inner / (13 * width**2)), 1)
-    rows = round(inner / layers / width / 4)
-    with torch.device("meta"):
-        stack = nn.ModuleList(nn.Sequential(*(nn.Linear(width, rows, False) for _ in range(4))) for _ in range(layers))
-        return nn.Sequential(nn.Embedding(vocabulary, width), stack, nn.Linear(width, vocabulary, False))
+def _refuse_absurd_counts(config: dict[str, Any]) -> None:
+    """Building each layer and expert takes time and memory, even with no weights."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _refuse_absurd_counts(value)
+        elif _REPEATS.search(key) and isinstance(value, int) and value > _MOST_REPEATS:
+            raise ValueError(f"its {key} is {value}, and the planner takes at most {_MOST_REPEATS:,}.")

@@ -36,10 +36,24 @@ def plan(
     """
     if not isinstance(module, nn.Module):
         raise ValueError(f"plan() takes a torch.nn.Module, not a {type(module).__name__}. `leanadam plan` takes names.")
+    model = Model.of(module, dtype)
+    return plan_model(model, gpu, ram, gpus, batch_size, sequence_length, activation_checkpointing)
+
+
+def plan_model(
+    model: Model,
+    gpu: int | str,
+    ram: int | str,
+    gpus: int,
+    batch_size: int,
+    sequence_length: int,
+    activation_checkpointing: bool,
+) -> PlanReport:
+    """`plan`, for a model that need not have been built."""
     counts = {"gpus": gpus, "batch_size": batch_size, "sequence_length": sequence_length}
     gpus, batch_size, sequence_length = (integer(name, count, 1, 2**31) for name, count in counts.items())
     job = Job(
-        Model.of(module, dtype),
+        model,
         _size("gpu", gpu),
         _size("ram", ram),
         gpus,

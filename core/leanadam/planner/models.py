@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+_MOST_PARAMETERS = 10**13
+
 
 class Weight(NamedTuple):
     shape: tuple[int, ...]
@@ -38,6 +40,8 @@ class Model(NamedTuple):
         )
         if not any(weight.trains for weight in weights):
             raise ValueError(f"{type(module).__name__} has no parameter that requires a gradient.")
+        if (count := sum(weight.size for weight in weights)) > _MOST_PARAMETERS:
+            raise ValueError(f"{type(module).__name__} has {count:.3g} parameters, and the planner takes at most 10T.")
         vocabulary = max(
             (each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)), default=0
         )
@@ -49,6 +53,19 @@ class Model(NamedTuple):
         stacked = sum(_layers_in(each, len(weights)) for each in module.modules())
         inner = sum(weight.size for weight in weights if vocabulary not in weight.shape)
         return cls(weights, width, stacked or max(round(inner / (12 * width**2)), 1), vocabulary)
+
+    @classmethod
+    def typical(cls, count: float, dtype: torch.dtype) -> Model:
+        """A transformer of about that many parameters, with a Llama's proportions."""
+        if not 1e6 <= count <= _MOST_PARAMETERS:
+            raise ValueError(f"A count of {count:.3g} parameters is not a model's, from 1M to 10T: write 125M or 8B.")
+        width = max(round((count * 9) ** (1 / 3) / 128), 1) * 128
+        vocabulary = min(128256, int(count / 7 / width))
+        inner = count - 2 * vocabulary * width
+        layers = max(round(inner / (13 * width**2)), 1)
+        embedding = Weight((vocabulary, width), dtype, True)
+        matrix = Weight((round(inner / layers / width / 4), width), dtype, True)
+        return cls((embedding, *[matrix] * (4 * layers), embedding), width, layers, vocabulary)
 
     @property
     def parameters(self) -> int:
