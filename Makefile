@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The install is editable, so only these call for another.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard core/csrc/*.* core/csrc/*/*)
 
-.PHONY: demo test test-full test-gpu test-release lint bench evidence
+.PHONY: demo test test-full test-gpu gpu-peers test-release lint bench evidence
 
 demo: $(VENV)/.has-hf
 	$(BIN)/python recipes/hf_finetune.py $(ARGS)
@@ -16,9 +16,16 @@ test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
 	$(PYTEST)
 	LEANADAM_TEST_DEVICE=simulated $(PYTEST) tests/device
 
-# The device tests and the GPU benchmark, on real hardware.
+# The tests and the measurements on a real GPU.
 test-gpu: $(VENV)/.has-test
-	$(BIN)/python benchmarks/check_gpu.py
+	$(BIN)/python benchmarks/check_gpu.py --seconds 3600 $(ARGS)
+
+# The peers' wheels, to take to a GPU machine that has no network. check_gpu.py finds them there.
+gpu-peers:
+	rm -rf build/peers
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --dest build/peers --no-deps --only-binary :all: \
+		--platform manylinux_2_24_x86_64 bitsandbytes flashoptim torchao
+	du -sh build/peers
 
 # Every combination of options, and a tensor past 2^31 elements, which takes 14 GB.
 test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4

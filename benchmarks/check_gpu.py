@@ -1,73 +1,73 @@
-"""Runs the device tests and the GPU benchmark from a checkout: `python benchmarks/check_gpu.py`.
+"""Tests and measures this checkout on a GPU. It needs no network and no install: see docs/hardware.md.
 
-It needs torch, Triton and pytest, and no network or install. The CPU kernel, which `placement="cpu"` uses, is compiled
-into a temporary folder unless leanadam is installed.
+Each row runs in a process of its own, the most valuable first, and is written to `results.json` as it ends.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import importlib.util
-import os
-import shutil
 import signal
-import subprocess
 import sys
-import sysconfig
-import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-_TEST_SECONDS, _ALL_SECONDS = 270, 460
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.gpu import checkout, plan, processes
+from benchmarks.gpu.machine import Machine
+from benchmarks.gpu.record import Record, Result
 
 
-def copy_with_kernel(folder: Path) -> None:
-    """For this processor alone, and so under the baseline's name."""
-    shutil.copytree(ROOT / "core/leanadam", folder / "leanadam")
-    flags = (
-        "-std=c++20 -O3 -w -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -shared -fPIC -pthread"
-    )
-    sources = ["-DLEANADAM_KERNEL=baseline_kernel", f"-I{sysconfig.get_path('include')}", "kernel.cpp", "module.cpp"]
-    command = [os.environ.get("CXX", "c++"), *flags.split(), *sources, "-o", str(folder / "leanadam/_native.so")]
-    if not shutil.which(command[0]) or subprocess.call(command, cwd=ROOT / "core/csrc"):
-        print("The CPU kernel could not be compiled, so the tests of placement='cpu' and 'disk' will fail.")
-
-
-def run(arguments: list[str], environment: dict[str, str], seconds: float) -> bool:
-    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment) as process:
-        try:
-            return process.wait(seconds) == 0
-        except subprocess.TimeoutExpired:
-            print(f"{' '.join(arguments[:2])} is being stopped, after {seconds:.0f} seconds.")
-            process.send_signal(signal.SIGINT)  # on which both report what they have
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(8)
-            process.kill()
-            return False
-
-
-def main() -> None:
+def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, list[plan.Row], Record]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="tiny tensors on the CPU, to check this script itself")
-    rehearse, start = parser.parse_args().rehearse, time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        if not importlib.util.find_spec("leanadam"):
-            copy_with_kernel(Path(folder))
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([folder, str(ROOT / "integrations")])}
-        tests = ["tests/backends/test_triton.py", "tests/device"]
-        if not importlib.util.find_spec("lightning"):
-            tests.append("--ignore=tests/device/test_lightning.py")
-        if rehearse:
-            environment["TRITON_INTERPRET"], tests = "1", [tests[0], "-k", "sums"]
-        else:
-            environment["LEANADAM_TEST_DEVICE"] = "real"
-        passed = run(["-m", "pytest", "-q", "-p", "no:cacheprovider", *tests], environment, _TEST_SECONDS)
-        left = _ALL_SECONDS - (time.monotonic() - start)
-        options = ["--rehearse"] if rehearse else ["--seconds", str(left - 70)]
-        measured = run(["-m", "benchmarks.gpu", *options], environment, left)
-    sys.exit(0 if passed and measured else 1)
+    parser.add_argument("--only", nargs="+", action="extend", choices=plan.SECTIONS, help="these sections alone")
+    parser.add_argument("--rows", default="", metavar="TEXT", help="only the rows with this in their names")
+    parser.add_argument(
+        "--out", type=Path, metavar="FOLDER", help="for results.json and log.txt (default: in build/gpu)"
+    )
+    parser.add_argument("--seconds", type=float, default=560, help="after which it stops (default: %(default)s)")
+    parser.add_argument("--resume", action="store_true", help="run only the rows that --out has no outcome for")
+    parser.add_argument("--rehearse", action="store_true", help="at toy size without a GPU, to check this script")
+    parser.add_argument("--list", action="store_true", help="name the rows, and run none")
+    args = parser.parse_args(argv)
+    if not (rows := plan.choose(args.only or plan.SECTIONS, args.rows, args.rehearse)):
+        parser.error(f"no row of these sections has '{args.rows}' in its name: --list names them")
+    if args.list:
+        print(*(row.title for row in rows), sep="\n")
+        parser.exit()
+    args.out = (args.out or checkout.WORK / ("rehearsal" if args.rehearse else "results")).expanduser().resolve()
+    try:
+        record = Record.open(args.out, args.rehearse)
+    except (OSError, ValueError) as error:
+        parser.error(f"--out: {error}")
+    return args, [row for row in rows if not (args.resume and record.has_ended(row))], record
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, rows, record = parse_arguments(argv)
+    deadline, log = time.monotonic() + args.seconds, args.out / "log.txt"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the row in progress is stopped too
+    checkout.prepare(log)
+    machine = Machine.rehearsal() if args.rehearse else Machine.gpu()
+
+    # First and always, so that the figures say what they were measured on.
+    found = processes.run(plan.MACHINE, machine, log, plan.MACHINE.seconds)
+    if found.outcome != "ok":
+        sys.exit(f"Nothing was run: {found.detail}\n--rehearse needs no GPU. The log is {log}")
+    try:
+        record.put(found)
+    except ValueError as error:
+        sys.exit(f"Nothing was run: {error}")
+
+    results = [found]
+    for row in rows:
+        if row != plan.MACHINE:
+            left = deadline - time.monotonic()
+            results.append(processes.run(row, machine, log, left) if left > 0 else Result.of(row, "no time"))
+            record.put(results[-1])
+            print(f"{results[-1].seconds:4.0f} s  {results[-1]}", flush=True)
+    print(f"\n{record.report(results)}\nThe results and the log are in {args.out}")
+    sys.exit(any(result.outcome == "failed" for result in results))
 
 
 if __name__ == "__main__":

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu import record
 from benchmarks.results import MEASURED, table
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
+GPU = MEASURED / "gpu.json"
 Rows = list[dict[str, Any]]
 
 _HEADLINES = ("int8", "bitsandbytes 8-bit", "torchao 8-bit", "int4", "torchao 4-bit", "lossless")
@@ -64,6 +68,24 @@ def _by_beta2(name: str, cells: Callable[[dict[str, Any]], dict[str, Any]]) -> R
     return list(merged.values())
 
 
+def _gpu_tables() -> str:
+    if not GPU.exists():
+        return "**Nothing has been measured on a GPU yet.**"
+    results = record.Record.read(GPU).results.values()
+    tables = ((name, record.rows_of(name, results)) for name in record.TABLES)
+    return "\n\n".join(f"**{name.capitalize()}**\n\n{table(rows)}" for name, rows in tables if rows)
+
+
+def keep_gpu_results(folders: list[Path]) -> None:
+    """Adds them to those that are kept already. Of two results for one row, the later counts."""
+    runs = [record.Record.read(folder / "results.json") for folder in folders]
+    if rehearsals := [str(run.path) for run in runs if run.is_rehearsal]:
+        raise ValueError(f"{', '.join(rehearsals)}: a rehearsal's figures mean nothing, so they are not published")
+    kept = record.Record.read(GPU) if GPU.exists() else record.Record(GPU, is_rehearsal=False)
+    # A failure's detail is left out, since it may name paths on the machine.
+    kept.put(*(dataclasses.replace(result, detail="") for run in runs for result in run.results.values()))
+
+
 _TABLES: dict[str, Callable[[], Rows]] = {
     "headlines": _headlines,
     "fidelity": lambda: _by_beta2("fidelity", lambda row: {key: row[key]["median"] for key in ("step error", "drift")}),
@@ -78,18 +100,28 @@ def with_tables(page: str) -> str:
     """Fills each stretch from `<!-- table: NAME -->` to `<!-- end -->`."""
 
     def filled(match: re.Match[str]) -> str:
-        rows = _TABLES[match[1]]() if match[1] in _TABLES else rows_of(match[1])
-        return f"<!-- table: {match[1]} -->\n{table(rows)}\n<!-- end -->"
+        name = match[1]
+        text = _gpu_tables() if name == "gpu" else table(_TABLES[name]() if name in _TABLES else rows_of(name))
+        return f"<!-- table: {name} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\w+) -->.*?<!-- end -->", filled, page, flags=re.DOTALL)
 
 
-def main() -> None:
-    from benchmarks.picture import draw
-
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", nargs="+", type=Path, metavar="FOLDER", help="first take in check_gpu.py's results")
+    folders = parser.parse_args(argv).gpu
+    if folders:
+        try:
+            keep_gpu_results(folders)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
     for page in PAGES:
         page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
-    draw(points(), ROOT / "docs/tradeoffs.png")
+    if not folders:  # the picture has no GPU figure in it
+        from benchmarks.picture import draw
+
+        draw(points(), ROOT / "docs/tradeoffs.png")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,17 @@ import torch
 
 MEASURED = Path(__file__).with_name("measured")
 
-_PACKAGES = ("leanadam", "torch", "transformers", "bitsandbytes", "torchao", "deepspeed", "torch-optimi")
+_PACKAGES = (
+    "leanadam",
+    "torch",
+    "triton",
+    "transformers",
+    "bitsandbytes",
+    "torchao",
+    "flashoptim",
+    "deepspeed",
+    "torch-optimi",
+)
 
 
 def summary(samples: Sequence[float]) -> dict[str, float]:
@@ -34,8 +44,11 @@ def report(name: str, rows: Sequence[dict[str, Any]], keep: bool = True) -> None
     print(table(rows))
     if keep:
         path = MEASURED / f"{name}.json"
-        rounded = json.loads(json.dumps(rows), parse_float=lambda text: float(f"{float(text):.4g}"))
-        path.write_text(json.dumps({"environment": _environment(), "rows": rounded}, indent=1) + "\n")
+        path.write_text(json.dumps({"environment": environment(), "rows": rounded(rows)}, indent=1) + "\n")
+
+
+def rounded(rows: Sequence[dict[str, Any]]) -> Any:
+    return json.loads(json.dumps(rows), parse_float=lambda text: float(f"{float(text):.4g}"))
 
 
 def _cell(value: Any) -> str:
@@ -46,10 +59,11 @@ def _cell(value: Any) -> str:
     return (f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)
 
 
-def _environment() -> dict[str, Any]:
+def environment() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions()}
+    packages = reversed(list(metadata.distributions()))  # so that the one that is imported counts
+    installed = {(each.name or "").lower().replace("_", "-"): each.version for each in packages}
     return {
         "processor": model[1] if model else platform.processor(),
         "threads": torch.get_num_threads(),

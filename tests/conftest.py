@@ -27,6 +27,7 @@ collect_ignore = [] if ON_DEVICE else ["device"]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="every combination of options, and the huge tensor")
+    parser.addoption("--delay-streams", action="store_true", help="in tests/device, hold streams up at random")
 
 
 def pytest_collection_modifyitems():

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 
 import pytest
 import torch
@@ -25,6 +26,23 @@ def device():
     gc.collect(1)
     TIMELINE.synchronize()
     TIMELINE.log.clear()
+
+
+@pytest.fixture(autouse=True)
+def delays(request, device, monkeypatch):
+    """Tiny copies end so soon that a missing wait would not show on real hardware, unless the streams are held up."""
+    if not request.config.getoption("delay_streams"):
+        return
+    module, generator = torch.get_device_module(device), random.Random(request.node.name)
+    on_stream, wait_event = module.stream, module.Stream.wait_event
+
+    def hold_up(stream):
+        with on_stream(stream):
+            module._sleep(generator.choice([1, 10**6, 10**7]))  # cycles: up to about 5 ms
+        return stream
+
+    monkeypatch.setattr(module, "stream", lambda stream: on_stream(hold_up(stream)))
+    monkeypatch.setattr(module.Stream, "wait_event", lambda self, event: (wait_event(self, event), hold_up(self)))
 
 
 @pytest.fixture

@@ -205,6 +205,7 @@ MODULE = types.SimpleNamespace(
     current_device=lambda: 0,
     device_count=lambda: 1,
     manual_seed_all=lambda seed: None,
+    _sleep=lambda cycles: TIMELINE.current.submit("sleep", lambda: None),
     _is_in_bad_fork=lambda: False,
 )
 
