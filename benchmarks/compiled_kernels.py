@@ -23,8 +23,8 @@ from benchmarks.results import report
 from leanadam.backends.triton import norms, paged_work, work
 from leanadam.backends.triton.launch import Kernel
 from leanadam.formats import FORMATS
-from leanadam.layout import Per
-from leanadam.plans import Plan
+from leanadam.formats.coding import Coding
+from leanadam.rules import RULES
 from leanadam.weights import WEIGHT_MODES, WIDE
 
 TARGETS = {
@@ -56,7 +56,12 @@ def families(every: bool) -> Iterator[work.Family]:
         choices += ((FORMATS["int8"], bf16, True, size) for size in (32, 96, 512, 2048))
     for state, (dtype, mode), amsgrad, block_size in choices:
         for aligned in (True, False) if every or amsgrad or state.name == "int4" else (True,):
-            yield work.Family(Plan(state, mode, state.block_size(block_size), amsgrad), dtype, dtype, aligned)
+            yield work.Family(
+                Coding(state, mode, state.block_size(block_size), RULES["adam"].buffers[: 1 + amsgrad]),
+                dtype,
+                dtype,
+                aligned,
+            )
 
 
 def compile_for(kernel: Kernel, target: GPUTarget) -> Any:
@@ -98,14 +103,11 @@ def kernels_for(target: GPUTarget, every: bool) -> Iterator[tuple[str, Kernel, i
     """With the 128-bit loads and stores that each must have at least."""
     for family in families(every):
         plan, kernel = family.plan, work.kernel_of(family, target.warp_size)
-        name = (
-            f"{plan.format.name}{' AMSGrad' * plan.amsgrad} in {family.block_size}s, {family.dtype} {plan.weights.name}"
-        )
+        name = f"{plan.format.name}{' AMSGrad' * len(plan.buffers[1:])} in {family.block_size}s, "
+        name += f"{family.dtype} {plan.weights.name}"
         vectors = kernel.constants["BLOCKS"] * kernel.constants["VECTORS"] // kernel.threads * family.aligned
         # State that is as wide as the weights must not make up for them.
-        wide = sum(
-            spec.per is Per.ELEMENT and spec.width * spec.dtype.itemsize * family.vector >= 16 for spec in plan.specs
-        )
+        wide = sum(not spec.per_block and spec.width * spec.dtype.itemsize * family.vector >= 16 for spec in plan.specs)
         yield name + ", unaligned" * (not family.aligned), kernel, (wide + 2) * vectors, (wide + 1) * vectors
     for (function, measure), kernel in paged_work.KERNELS.items():
         yield function.__name__ + ", measuring" * measure, kernel, 0, 0

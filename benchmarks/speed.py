@@ -18,8 +18,8 @@ import leanadam
 from benchmarks import contenders
 from benchmarks.contenders import GPT2_SHAPES, LORA_SHAPES, Factory, make_params, ours
 from benchmarks.results import report, summary
-from leanadam.checkpoint.values import bytes_in
 from leanadam.formats import FORMATS
+from leanadam.state.values import bytes_in
 
 _ROUNDS = 8
 _LONGEST_SECONDS = 8  # a contender that has taken this long gets no further pass

@@ -12,9 +12,11 @@ from pathlib import Path
 import leanadam
 import leanadam_hf
 import leanadam_lightning
-from leanadam import cli, memory, optimizer
+from leanadam import cli
+from leanadam.options import keywords
 from leanadam.placement import Traffic
 from leanadam.planner import report
+from leanadam.step import memory
 
 RETURNED = (memory.TensorReport, Traffic, report.PlanReport, report.Estimate)
 
@@ -39,10 +41,11 @@ def describe(name, value):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
     elif callable(value):
         yield from (name + text for text in parameters(value))
-    for attribute, member in vars(value).items() if inspect.isclass(value) else ():
+    inherited = vars(leanadam.Optimizer) if value is leanadam.Adam else {}  # pinned under the class that first had them
+    for attribute, member in {**inherited, **vars(value)}.items() if inspect.isclass(value) else ():
         if isinstance(member, property):
             yield f"{name}.{attribute}"
-        elif attribute == "step" and value is not leanadam.Adam:
+        elif attribute == "step" and value not in (leanadam.Optimizer, leanadam.Adam):
             continue  # torch gives each class a copy when it is first used
         elif inspect.isroutine(member) and not attribute.startswith(("_", "on_")):
             yield from describe(f"{name}.{attribute}", getattr(value, attribute))
@@ -56,7 +59,7 @@ def interface():
         yield from describe(kind.__name__, kind)
     for name, variant in leanadam.VARIANTS.items():
         yield f"variant {name} is {variant.config.optimizer_class.__name__}"
-    for option, hint in typing.get_type_hints(optimizer.SharedOptions).items():
+    for option, hint in typing.get_type_hints(keywords.SharedOptions).items():
         if typing.get_origin(hint) is typing.Literal:
             yield from (f"option {option}={value}" for value in typing.get_args(hint))
     for command, module in cli._COMMANDS.items():

@@ -1,6 +1,7 @@
 """Memory-efficient Adam optimizers for PyTorch. The names exported here are the public ones."""
 
 from leanadam.config import (
+    VARIANTS,
     Adam4bitConfig,
     Adam8bitConfig,
     AdamConfig,
@@ -15,8 +16,7 @@ from leanadam.config import (
     Config,
     CPUAdamConfig,
 )
-from leanadam.memory import MemoryReport
-from leanadam.optimizer import Adam, AdamW
+from leanadam.optimizer import Adam, AdamW, Optimizer
 from leanadam.planner import plan
 from leanadam.presets import (
     Adam4bit,
@@ -30,7 +30,7 @@ from leanadam.presets import (
     AdamWSwap,
     CPUAdam,
 )
-from leanadam.variants import VARIANTS
+from leanadam.step.memory import MemoryReport
 
 __version__ = "0.1.0"
 
@@ -62,5 +62,6 @@ __all__ = [
     "CPUAdamConfig",
     "Config",
     "MemoryReport",
+    "Optimizer",
     "plan",
 ]

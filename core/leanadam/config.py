@@ -1,11 +1,11 @@
-"""A frozen, validated config for each variant. Its fields are the optimizer's keywords."""
+"""A frozen, validated config for each optimizer, whose fields are its keywords, and the table of variants."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -13,18 +13,18 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Self
 
 from leanadam import optimizer, presets
-from leanadam.backends import BackendName
-from leanadam.options import StateName, WeightsName
-from leanadam.parsing import parse_options
-from leanadam.placement import PlacementName
-from leanadam.settings import AccumulateName, GradientsName
+from leanadam.options.checks import suggestion
+from leanadam.options.keywords import AccumulateName, BackendName, GradientsName, PlacementName, StateName, WeightsName
+from leanadam.options.table import OPTIONS
+from leanadam.options.text import parse_options
+from leanadam.rules import RULES
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subclass by its class_path
     """The base of every config, with what all variants take. Text is accepted wherever a number or a flag is due."""
 
-    optimizer_class: ClassVar[type[optimizer.Adam]]
+    optimizer_class: ClassVar[type[optimizer.Optimizer]]
 
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
@@ -47,7 +47,10 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
     backend: BackendName = "auto"
 
     def __post_init__(self) -> None:
-        for name, value in self._parse(vars(self)).items():
+        for field in dataclasses.fields(self):
+            if field.name not in self.options() and getattr(self, field.name) != field.default:
+                raise ValueError(f"{self.optimizer_class.__name__} has no option '{field.name}'.")
+        for name, value in self._parse(self.keywords()).items():
             object.__setattr__(self, name, value)
         # The optimizer holds the one copy of the checks. Backend and threads concern the machine that trains.
         self.build([{"params": []}], backend="torch", cpu_threads=1 if self.cpu_threads is None else self.cpu_threads)
@@ -59,23 +62,42 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
 
     def keywords(self) -> dict[str, Any]:
         """The keyword arguments for `optimizer_class`."""
-        return dataclasses.asdict(self)
+        return {name: getattr(self, name) for name in self.options()}
 
-    def build(self, params: ParamsT, **overrides: Any) -> optimizer.Adam:
+    @classmethod
+    def options(cls) -> dict[str, str]:
+        """The names of the fields that its optimizer takes, each with a line of help."""
+        keys, fields = RULES[cls.optimizer_class._RULE].keys, dataclasses.fields(cls)
+        return {
+            field.name: option.help if option else field.metadata.get("help", "")
+            for field in fields
+            if (option := OPTIONS.get(field.name)) is None or option.scope != "rule" or option.name in keys
+        }
+
+    @classmethod
+    def needs_whole_tensors(cls) -> bool:
+        """Whether its steps would be others on a model that an engine has flattened."""
+        return RULES[cls.optimizer_class._RULE].needs_whole_tensors
+
+    def build(self, params: ParamsT, **overrides: Any) -> optimizer.Optimizer:
         """The optimizer. `overrides` takes what a config can't hold, such as a `process_group`."""
-        construct: Callable[..., optimizer.Adam] = self.optimizer_class
+        construct: Callable[..., optimizer.Optimizer] = self.optimizer_class
         return construct(params, **{**self.keywords(), **overrides})
 
     @classmethod
     def _parse(cls, options: str | Mapping[str, Any]) -> dict[str, Any]:
         hints = typing.get_type_hints(cls)
-        fields = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-        return parse_options(options, fields, cls.optimizer_class.__name__)
+        return parse_options(options, {name: hints[name] for name in cls.options()}, cls.optimizer_class.__name__)
+
+
+def _alias(default: Any, help: str) -> Any:
+    """A field for another library's keyword, which stands for one of ours."""
+    return dataclasses.field(default=default, metadata={"help": help})
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamWConfig(Config):
-    optimizer_class: ClassVar[type[optimizer.Adam]] = optimizer.AdamW
+    optimizer_class: ClassVar[type[optimizer.Optimizer]] = optimizer.AdamW
     state: StateName = "fp32"
     bias_correction: bool = True
 
@@ -91,7 +113,7 @@ class AdamConfig(Config):
 @dataclass(frozen=True, kw_only=True)
 class _LowBitConfig(Config):
     block_size: int | None = 256
-    bf16_stochastic_round: bool | None = None
+    bf16_stochastic_round: bool | None = _alias(None, "`True` is `weights='stochastic'`, and `False` is `'nearest'`.")
     bias_correction: bool = True
 
 
@@ -142,9 +164,9 @@ class AdamWScaleConfig(Config):
     optimizer_class = presets.AdamWScale
     eps: float = 1e-6
     weight_decay: float = 0.0
-    kahan_sum: bool = False
-    correct_bias: bool = True
-    use_state_dtype: str | None = None
+    kahan_sum: bool = _alias(False, "`True` is `weights='kahan'`.")
+    correct_bias: bool = _alias(True, "The same as `bias_correction`.")
+    use_state_dtype: str | None = _alias(None, "A dtype, for the `state` of that name.")
     state: StateName | None = None
 
 
@@ -160,5 +182,53 @@ class CPUAdamConfig(Config):
     weight_decay: float = 0.0
     placement: PlacementName = "cpu"
     bias_correction: bool = True
-    use_fp16_stats: bool = False
+    use_fp16_stats: bool = _alias(False, "`True` is `state='fp16'`.")
     state: StateName | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    """What the frameworks call it."""
+    config: type[Config]
+    summary: str
+
+
+# The adapters, the manual's table and the conformance suite are all made from this.
+_TABLE = (
+    Variant("adamw_8bit", AdamW8bitConfig, "8-bit state"),
+    Variant("adam_8bit", Adam8bitConfig, "8-bit state, L2 decay"),
+    Variant("adamw_4bit", AdamW4bitConfig, "4-bit state"),
+    Variant("adam_4bit", Adam4bitConfig, "4-bit state, L2 decay"),
+    Variant("adamw_fp8", AdamWFp8Config, "State in 8-bit floats"),
+    Variant("adam_fp8", AdamFp8Config, "State in 8-bit floats, L2 decay"),
+    Variant("adamw_compressed", AdamWCompressedConfig, "Losslessly compressed state"),
+    Variant("adamw_swap", AdamWSwapConfig, "State on the host, swapped in for each step"),
+    Variant("cpu_adam", CPUAdamConfig, "State and update on the host"),
+    Variant("adamw_scale", AdamWScaleConfig, "Steps scaled by each tensor's RMS"),
+    Variant("lean_adamw", AdamWConfig, "Any combination, by options"),
+)
+
+
+class _Variants(Mapping[str, Variant]):
+    """Looks a name up whatever its case, and answers an unknown one with the nearest."""
+
+    def __getitem__(self, name: str) -> Variant:
+        for variant in _TABLE:
+            if isinstance(name, str) and variant.name == name.strip().lower().replace("-", "_"):
+                return variant
+        raise _UnknownVariantError(f"leanadam has no optimizer {name!r}. {suggestion(name, self)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return (variant.name for variant in _TABLE)
+
+    def __len__(self) -> int:
+        return len(_TABLE)
+
+
+class _UnknownVariantError(KeyError, ValueError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+VARIANTS: Mapping[str, Variant] = _Variants()

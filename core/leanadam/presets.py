@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanadam.choices import flag, one_of
 from leanadam.formats import FORMATS
-from leanadam.optimizer import Adam, AdamW, Options, SharedOptions
-from leanadam.options import StateName
+from leanadam.optimizer import Adam, AdamW
+from leanadam.options.checks import flag, one_of
+from leanadam.options.keywords import AdamOptions, SharedOptions, StateName
 from leanadam.weights import SIXTEEN_BIT
 
 _STATE_OF_DTYPE = {
@@ -49,7 +49,7 @@ class _LowBit(Adam):
         amsgrad: bool = False,
         *,
         bf16_stochastic_round: bool | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[AdamOptions],
     ) -> None:
         _fix(options, "state", self._STATE, type(self).__name__)
         if bf16_stochastic_round is not None:
@@ -126,7 +126,7 @@ class AdamWCompressed(_StateByDtype):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AdamOptions],
     ) -> None:
         if options.get("state") is None:
             options["state"], self._narrow_state = "lossless", "lossless_bf16"
@@ -190,7 +190,7 @@ class AdamWSwap(AdamW):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AdamOptions],
     ) -> None:
         _fix(options, "placement", "swap", "AdamWSwap")
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)

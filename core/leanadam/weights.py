@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leanadam.floats import (
+from leanadam.tensors.floats import (
     HALF,
     INFINITY,
     SIGN,
@@ -19,8 +19,8 @@ from leanadam.floats import (
     tamed_bits,
     to_bits,
 )
-from leanadam.layout import TensorSpec
-from leanadam.noise import Noise
+from leanadam.tensors.noise import Noise
+from leanadam.tensors.specs import TensorSpec
 
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 

@@ -16,15 +16,14 @@ import leanadam
 _RENAMED = {"betas": "adam_betas", "eps": "adam_eps", "use_fp16_stats": "fp16_adam_stats", "seed": "rounding_seed"}
 # fairseq owns the rate and the gradients: see its --lr and --clip-norm.
 _LEFT_OUT = ("lr", "max_grad_norm", "gradients", "accumulate_in")
-_DEFAULTS = {"betas": "(0.9, 0.999)", "weight_decay": 0.0}
 
 
 def dataclass_for(config: type[leanadam.Config]) -> type:
     hints = typing.get_type_hints(config)
     fields: list[Any] = [("lr", typing.List[float], II("optimization.lr"))]  # noqa: UP006 (fairseq reads the type's name)
     for field in _offered(config):
-        default = _DEFAULTS.get(field.name, field.default)
-        metadata = {"help": f"leanadam's {field.name} (default: {default})"}
+        default = {"betas": str(field.default), "weight_decay": 0.0}.get(field.name, field.default)  # as stock `adam`'s
+        metadata = {"help": f"{config.options()[field.name]} (default: {default})"}
         kind = _kind(hints[field.name], default)
         fields.append(
             (_RENAMED.get(field.name, field.name), kind, dataclasses.field(default=default, metadata=metadata))
@@ -38,7 +37,7 @@ def read(config: type[leanadam.Config], cfg: Any) -> leanadam.Config:
 
 
 def _offered(config: type[leanadam.Config]) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(config) if field.name not in _LEFT_OUT]
+    return [field for field in dataclasses.fields(config) if field.name in config.options().keys() - _LEFT_OUT]
 
 
 def _kind(hint: Any, default: Any) -> Any:

@@ -38,8 +38,7 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
 
     @property
     def supports_flat_params(self) -> bool:
-        """The RMS-scaled rule would take one RMS over the whole model."""
-        return not isinstance(self._config, leanadam.AdamWScaleConfig)
+        return not self._config.needs_whole_tensors()
 
     def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
         super().step(closure, scale, groups)

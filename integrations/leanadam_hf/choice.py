@@ -31,6 +31,7 @@ def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any
         options |= {key: value for key, value in optim.keywords().items() if value != defaults[key]}
     else:
         config_class = leanadam.VARIANTS[optim].config
+    options = {key: value for key, value in options.items() if key in config_class.options()}
     config = _with_embedding_state(config_class).parse(args.optim_args or "", **options)
     if config.weight_decay != args.weight_decay:
         raise ValueError("The Trainer would override the optimizer's weight_decay: set it in TrainingArguments alone.")

@@ -99,7 +99,7 @@ def _extend_trainer(module: Any, undo: ExitStack) -> None:
     def load(self: Any, checkpoint: str | None) -> None:
         """With several processes the Trainer reads all the state onto each GPU, where it may not fit."""
         with ExitStack() as stack:
-            if isinstance(getattr(self.optimizer, "optimizer", self.optimizer), leanadam.Adam):
+            if isinstance(getattr(self.optimizer, "optimizer", self.optimizer), leanadam.Optimizer):
                 stack.enter_context(mock.patch.object(torch, "load", onto_the_host))
             stock_load(self, checkpoint)
 

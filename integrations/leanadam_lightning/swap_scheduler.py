@@ -26,13 +26,13 @@ class SwapScheduler(Callback):
         if not isinstance(prefetch_at, int | float) or not 0 <= prefetch_at <= 1:
             raise ValueError(f"Invalid prefetch_at: {prefetch_at!r}. It must be a number from 0 to 1.")
         self.prefetch_at = prefetch_at
-        self._watches: dict[leanadam.Adam, _Watch] = {}
+        self._watches: dict[leanadam.Optimizer, _Watch] = {}
         self._batch_steps = False
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         inner = (getattr(each, "optim", each) for each in trainer.optimizers)  # of a ZeRO wrapper
         for optimizer in inner:
-            if isinstance(optimizer, leanadam.Adam) and optimizer not in self._watches:
+            if isinstance(optimizer, leanadam.Optimizer) and optimizer not in self._watches:
                 self._watches[optimizer] = _Watch(optimizer)
         count = batch_idx + 1
         self._batch_steps = (
@@ -81,7 +81,7 @@ class SwapScheduler(Callback):
 class _Watch:
     """Follows one optimizer through backward passes and steps."""
 
-    def __init__(self, optimizer: leanadam.Adam) -> None:
+    def __init__(self, optimizer: leanadam.Optimizer) -> None:
         self._optimizer = optimizer
         self._traffic = optimizer.traffic()
         self._step_hook = optimizer.register_step_post_hook(self._after_step)

@@ -9,8 +9,9 @@ import torch
 
 import leanadam
 from leanadam import backends
-from leanadam.formats import FORMATS, pages
-from leanadam.formats.lossless import PAGE
+from leanadam.formats import FORMATS
+from leanadam.formats.lossless import codec as pages
+from leanadam.formats.lossless.pages import PAGE
 from leanadam.weights import WEIGHT_MODES
 from support.on_device import params_on, train_late
 from support.training import assert_same, params_of, randn, relative_error, snapshot
@@ -67,7 +68,8 @@ def test_a_shard_of_columns_draws_the_wholes_random_bits():
     )
     for optimizer in (whole, part):
         train_late(optimizer, 1, before_step=lambda each, _: each.param_groups[0].update(lr=0.0))
-        next(iter(optimizer.state.values())).slot.origin = (2**33 + 512, 1024)
+        (entry,) = optimizer.state.values()
+        entry.stored = entry.stored._replace(first=2**33 + 512, row_gap=1024)
         optimizer.param_groups[0]["lr"] = 0.01
     assert relative_error(*(params_of(train_late(each, 1))[0] for each in (part, whole))) <= ONE_STEP_BUDGET["weights"]
 

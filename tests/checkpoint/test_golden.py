@@ -16,8 +16,8 @@ import pytest
 import torch
 
 import leanadam
-from leanadam.checkpoint.entries import VERSION
 from leanadam.formats import FORMATS_BY_ID
+from leanadam.state.marks import VERSION
 from leanadam.weights import WEIGHT_MODES, WEIGHT_MODES_BY_ID
 from support.cases import BACKENDS, build
 from support.golden import FOLDER, digest, moments_of, values

@@ -24,7 +24,7 @@ def test_empty_scalar_and_odd_shapes(case):
 
 
 def test_strides_change_no_bit(case, monkeypatch):
-    monkeypatch.setattr("leanadam.placement.resident.TILE", 300)
+    monkeypatch.setattr("leanadam.placement.updater.TILE", 300)
     shapes = [(70, 90), (8, 16, 6, 6), (50, 100), (40, 130)]
     plain, strided = make_params(case.dtype, shapes), make_params(case.dtype, shapes)
     strided[0].data = strided[0].data.t().contiguous().t()

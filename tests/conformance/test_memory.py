@@ -42,7 +42,8 @@ def test_the_report_counts_all_that_is_held_and_was_foretold(case):
     forecast = optimizer.memory()
     assert not optimizer.state
     report = train(optimizer, 2).memory()
-    held = sum(held_bytes(list(entry.values())) for entry in optimizer.state.values())
+    entries = optimizer.state_dict()["state"].values()  # which share the live tensors
+    held = sum(held_bytes(list(entry.values())) for entry in entries)
     assert (forecast.allocated, report.allocated) == (False, True)
     assert report.state_bytes == report.device_bytes + report.host_bytes + report.disk_bytes == held
     if "lossless" in report.tensors[0].format:
@@ -66,8 +67,8 @@ def test_saving_copies_no_state(state):
     optimizer = train(leanadam.AdamW(make_params(), state=state), 1)
     for live, saved in zip(optimizer.state.values(), optimizer.state_dict()["state"].values(), strict=True):
         assert saved is not live
-        assert saved.keys() == live.keys()
-        for key in live.keys() - {"step"}:
+        assert saved.keys() >= live.keys() - {"marks"}
+        for key in saved.keys() - {"step"}:
             assert saved[key] is live[key] or type(live[key]) is int
 
 

@@ -5,6 +5,7 @@ import torch
 
 import leanadam
 from leanadam.formats import FORMATS
+from leanadam.formats.buffers import AdamPair
 from support.cases import BACKENDS, build
 from support.training import assert_same, make_params, randn, snapshot, train
 
@@ -22,7 +23,7 @@ def test_threads_tiles_backends_and_the_global_generator_change_no_bit(case, thr
     assert torch.equal(torch.get_rng_state(), generator)
 
     torch.manual_seed(1)
-    monkeypatch.setattr("leanadam.stored.TILE", 4500)
+    monkeypatch.setattr("leanadam.backends.reference.TILE", 4500)
     threads(1 if case.backend == "torch" else 3)
     assert_same(snapshot(train(case.build(make_params(case.dtype, shapes)), 2)), expected)
 
@@ -87,10 +88,10 @@ def test_the_second_moment_decays_once_gradients_stop(state):
     assert after[0].abs().max() < 1e-20 * before[0].abs().max()
 
 
-@pytest.mark.parametrize("state", [name for name, each in FORMATS.items() if each.largest_beta1 < 1])
+@pytest.mark.parametrize("state", [name for name, each in FORMATS.items() if each.largest_decay(AdamPair()) < 1])
 def test_momentum_decays_at_its_rate_and_noise_does_not_build_up_at_the_largest_beta1(state):
     (param,) = make_params(shapes=[(4, 2048)])
-    beta1 = FORMATS[state].largest_beta1
+    beta1 = FORMATS[state].largest_decay(AdamPair())
     optimizer = train(leanadam.AdamW([param], state=state, betas=(beta1, 0.999), block_size=2048), 20)
     before = optimizer.moments(param)[0].double()
     param.grad.zero_()

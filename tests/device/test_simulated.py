@@ -102,13 +102,13 @@ def test_a_swapped_tiles_upload_waits_for_neither_the_previous_update_nor_its_do
 
 
 def test_under_cpu_a_tile_comes_over_before_the_previous_one_is_updated_or_sent_back(device, monkeypatch):
-    update = backends.NativeBackend.update
+    prepare = backends.NativeBackend.prepare
 
-    def logged(self, batch):
+    def logged(*arguments):
         TIMELINE.log.append(types.SimpleNamespace(kind="update"))
-        update(self, batch)
+        return prepare(*arguments)
 
-    monkeypatch.setattr(backends.NativeBackend, "update", logged)
+    monkeypatch.setattr(backends.NativeBackend, "prepare", logged)
     log = one_step(leanadam.CPUAdam(params_on(device, shapes=[(2000, 301)]), buffer_bytes=MIB))
     fetches, updates, returns = loads_of(log, "download", 2), loads_of(log, "update", 1), loads_of(log, "upload", 1)
     places = {id(each): place for place, each in enumerate(log)}

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import leanadam
-from leanadam.formats import pages
-from leanadam.formats.lossless import PAGE
+from leanadam.formats.lossless import codec
+from leanadam.formats.lossless.pages import PAGE
 from support.cases import BACKENDS, build
 from support.documented_decoder import unpack_page
 from support.training import assert_same, give_gradients, make_params, params_of, snapshot, train
@@ -51,11 +51,11 @@ def moment_bits(optimizer):
 @given(st.integers(1, 1500).flatmap(patterns))
 def test_a_page_holds_any_bytes_within_its_bound(bits):
     symbols = (bits >> 24).byte()
-    page = pages.pack(symbols)
-    assert pages.is_whole(page, len(symbols))
+    page = codec.pack(symbols)
+    assert codec.is_whole(page, len(symbols))
     assert len(page) <= -(-len(symbols) // 256) * 264
-    assert pages.unpack(page, len(symbols)).tolist() == unpack_page(page.tolist(), len(symbols)) == symbols.tolist()
-    assert not pages.is_whole(page[:-1], len(symbols))
+    assert codec.unpack(page, len(symbols)).tolist() == unpack_page(page.tolist(), len(symbols)) == symbols.tolist()
+    assert not codec.is_whole(page[:-1], len(symbols))
 
 
 three_moments = st.integers(4096, 5200).flatmap(lambda size: st.tuples(*[patterns(size)] * 3))

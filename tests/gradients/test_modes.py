@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import leanadam
-from leanadam import hooks
+from leanadam.gradients import hooks
 from support.networks import batches, make_network
 from support.training import assert_same, make_params, params_of, randn, snapshot, train
 

@@ -32,13 +32,13 @@ def mapped_files(folder):
 def test_the_kernel_works_on_the_parameters_themselves_to_the_same_bits(tmp_path, monkeypatch, placement, state):
     options = {"state": state, "weights": "kahan", "amsgrad": True}
     expected = snapshot(train(leanadam.AdamW(make_params(torch.bfloat16), **options), 2))
-    seen, update = set(), NativeBackend.update
+    seen, prepare = set(), NativeBackend.prepare
 
-    def watched(backend, batch):
-        seen.update(work.weights.untyped_storage().data_ptr() for work in batch)
-        update(backend, batch)
+    def watched(backend, rule, works):
+        seen.update(work.weights.untyped_storage().data_ptr() for work in works)
+        return prepare(backend, rule, works)
 
-    monkeypatch.setattr(NativeBackend, "update", watched)
+    monkeypatch.setattr(NativeBackend, "prepare", watched)
     monkeypatch.setattr("leanadam.placement.disk._WINDOW", 12_000)
     options |= {"offload_dir": tmp_path} if placement == "disk" else {}
     optimizer = train(leanadam.AdamW(make_params(torch.bfloat16), placement=placement, **options), 2)
@@ -124,8 +124,7 @@ def test_each_optimizer_has_its_own_file_which_goes_with_it(tmp_path):
         first.load_state_dict(first.state_dict())
         first.load_state_dict(snapshot(second))
     assert mapped_files(tmp_path) == files
-    twin = copy.deepcopy(first)
-    twin.memory()
+    twin = train(copy.deepcopy(first), 1)
     assert len(mapped_files(tmp_path)) == 3
     assert not list((tmp_path / "new").iterdir())
     del first, second, twin

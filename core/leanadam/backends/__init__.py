@@ -5,24 +5,21 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import typing
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import torch
 
 from leanadam.backends.ascend import AscendBackend
-from leanadam.backends.base import Backend, Work
+from leanadam.backends.base import Backend, Launch, Scalars, Work
 from leanadam.backends.native import DTYPES, NativeBackend
 from leanadam.backends.reference import TorchBackend
-from leanadam.choices import one_of
-from leanadam.plans import Plan
+from leanadam.formats.coding import Coding
+from leanadam.rules import Rule
 
 if TYPE_CHECKING:
     from leanadam.backends.triton import TritonBackend
-
-BackendName = Literal["auto", "native", "triton", "torch"]
 
 _KERNEL_FOR = {"cpu": "native", "cuda": "triton"}  # ROCm's devices are "cuda" too
 _REMEDIES = {
@@ -35,7 +32,7 @@ class Backends:
     """One optimizer's backends."""
 
     def __init__(self, requested: str, cpu_threads: int | None) -> None:
-        self._requested = one_of("backend", requested, typing.get_args(BackendName))
+        self._requested = requested
         self._torch = TorchBackend()
         self._native: NativeBackend | None = None
         self._triton: TritonBackend | None = None
@@ -50,7 +47,13 @@ class Backends:
             self._load_triton()
 
     def choose(
-        self, device: torch.device, plan: Plan, dtype: torch.dtype, grad_dtype: torch.dtype, subclass: bool = False
+        self,
+        device: torch.device,
+        rule: Rule,
+        coding: Coding,
+        dtype: torch.dtype,
+        grad_dtype: torch.dtype,
+        subclass: bool = False,
     ) -> Backend:
         """The backend that updates a parameter on `device`. Raises if the forced one can't."""
         if self._requested == "torch":
@@ -61,7 +64,7 @@ class Backends:
                 raise RuntimeError(f"backend='{name}' can't update {obstacle}: use backend='auto'")
             return self._ascend if device.type == "npu" and dtype != torch.float64 else self._torch
         grad_dtype = grad_dtype if grad_dtype in DTYPES else torch.float32
-        return self._kernel(name, lambda triton: triton.rehearse_step(device, plan, dtype, grad_dtype))
+        return self._kernel(name, lambda triton: triton.rehearse_step(device, rule, coding, dtype, grad_dtype))
 
     def for_sums(self, device: torch.device, dtype: torch.dtype) -> Backend:
         """The fastest of the allowed backends that can read such a plain tensor."""
@@ -143,4 +146,4 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-__all__ = ["Backend", "BackendName", "Backends", "Work"]
+__all__ = ["Backend", "Backends", "Launch", "Scalars", "Work"]

@@ -7,12 +7,18 @@ left to the rule, since the operator's documentation has it replace `exp_avg_sq`
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
+from typing import Any
 
-from leanadam.backends.base import Work
+import torch
+from torch import Tensor
+
 from leanadam.backends.reference import TorchBackend
 from leanadam.formats import FP32
-from leanadam.stored import TILE
-from leanadam.weights import WIDE
+from leanadam.formats.buffers import AdamPair
+from leanadam.formats.coding import Coding
+from leanadam.rules import Rule
+from leanadam.tensors.layout import TILE
 
 
 class AscendBackend(TorchBackend):
@@ -23,24 +29,24 @@ class AscendBackend(TorchBackend):
     def __init__(self) -> None:
         self._apply_adam_w = importlib.import_module("torch_npu").npu_apply_adam_w
 
-    def _update(self, work: Work) -> None:
-        plan, c = work.state.plan, work.coefficients
-        if plan.format is not FP32 or plan.amsgrad or c.step_size == 0:
-            super()._update(work)
-            return
-        in_place = plan.weights is WIDE and work.grad.dtype == work.weights.dtype and (c.grad_scale, c.l2) == (1, 0)
-        for tile in work.state.tiles(2**30 if in_place else 4 * TILE):
-            part = work.cut(tile)
-            stored = part.state._replace(step=part.state.step + 1)
-            weights, grad = plan.weights.load(part.weights, stored.tensors), part.grad.float()
-            if c.grad_scale != 1:
-                grad = grad * c.grad_scale
-            if c.l2:
-                grad = grad + weights * c.l2
-            outputs = weights, stored.tensors["exp_avg"], stored.tensors["exp_avg_sq"]
-            decay_rate = (1 - c.decay) / c.step_size
-            self._apply_adam_w(
-                0.0, 0.0, c.step_size, decay_rate, c.beta1, c.beta2, c.eps, grad, None, False, False, out=outputs
-            )
-            if plan.weights is not WIDE:
-                plan.weights.store(weights, part.weights, stored.tensors, stored.noise())
+    def most_elements(self, coding: Coding, device: torch.device) -> int | None:
+        return 4 * TILE if _is_fused(coding) else super().most_elements(coding, device)
+
+    def _update(
+        self, rule: Rule, coding: Coding, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        if not _is_fused(coding) or c.step_size == 0:
+            return super()._update(rule, coding, weights, grad, moments, c)
+        if c.grad_scale != 1:
+            grad = grad * c.grad_scale
+        if c.l2:
+            grad = grad + weights * c.l2
+        outputs, decay_rate = tuple(each.clone() for each in (weights, *moments)), (1 - c.decay) / c.step_size
+        self._apply_adam_w(
+            0.0, 0.0, c.step_size, decay_rate, c.beta1, c.beta2, c.eps, grad, None, False, False, out=outputs
+        )
+        return outputs[0], outputs[1:]
+
+
+def _is_fused(coding: Coding) -> bool:
+    return coding.format is FP32 and coding.buffers == (AdamPair(),)

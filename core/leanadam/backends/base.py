@@ -2,59 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from leanadam.layout import Tile
-from leanadam.rules import Coefficients
-from leanadam.stored import Stored
-from leanadam.strided import read_range
+from leanadam.formats.coding import Coding
+from leanadam.formats.stored import Stored
+from leanadam.rules import Rule
+from leanadam.tensors.layout import Tile
+from leanadam.tensors.ranges import read_range
 
 
 class Work(NamedTuple):
-    """One step of a parameter, or of a tile of it. `state.step` counts the steps before this one."""
+    """One step of a parameter, or of a tile of it."""
 
     weights: Tensor
     grad: Tensor
     state: Stored
-    coefficients: Coefficients
-    rms: Tensor | None = None
-    """For the RMS-scaled rule, if the host has not waited for it, and so has left it out of the coefficients."""
+    row: int
+    """The parameter's, in the step's `Scalars`."""
 
     def cut(self, tile: Tile, state: Stored | None = None) -> Work:
         """Views of what is contiguous, and copies of what isn't. `state` is the tile's, if that is elsewhere."""
         weights, grad = (read_range(tensor, tile.start, tile.stop) for tensor in (self.weights, self.grad))
-        return Work(weights, grad, state or self.state.cut(tile), self.coefficients, self.rms)
+        return Work(weights, grad, state or self.state.cut(tile), self.row)
 
 
-def in_batches(works: Sequence[Work], limit: int) -> Iterator[list[Work]]:
-    """Tiles of the works, at most `limit` elements at a time."""
-    batch: list[Work] = []
-    elements = 0
-    for work in works:
-        for tile in work.state.tiles(limit):
-            if batch and elements + tile.size > limit:
-                yield batch
-                batch, elements = [], 0
-            batch.append(work.cut(tile))
-            elements += tile.size
-    if batch:
-        yield batch
+class Scalars:
+    """The numbers of one step, with a row for each parameter. Each tensor is on the host or on the works' device."""
+
+    def __init__(self, values: Tensor, counts: Tensor, skipped: Tensor | None = None) -> None:
+        self.values = values
+        """fp64, with the rule's `Scalars` as columns."""
+        self.counts = counts
+        """int64: the steps that each parameter has taken before this one."""
+        self.skipped = skipped
+        """One int32, on the device. If it is not zero, a launch changes nothing."""
+        self.copies: dict[object, object] = {}
+        """For a backend to keep what it has made of them, since a step may have many launches."""
+
+    @cached_property
+    def rows(self) -> list[tuple[list[float], int]]:
+        """Each row's values and count, read by the host."""
+        return list(zip(self.values.tolist(), self.counts.tolist(), strict=True))
+
+
+Launch = Callable[[Sequence[Work], Scalars], None]
+"""Decodes, applies the rule and stores, in place. If it raises, it has changed nothing.
+
+It takes the works that it was prepared for, at this step or a later one: only the addresses of weights and gradients,
+and the tensors of values that resize, may be other ones. It keeps no tensor of theirs alive.
+"""
 
 
 class Backend(Protocol):
-    """Takes plain, contiguous tensors of any size, and bounds its own scratch."""
+    """Takes plain, contiguous tensors that are all on one device."""
 
-    reads_rms: bool
-    """Whether it takes `Work.rms`."""
+    takes_batches: bool
+    """Whether a launch may have more than one work."""
+    takes_device_scalars: bool
+    """Whether `Scalars` may be on the device, where the host need not wait for them."""
 
     @property
     def name(self) -> str: ...
 
-    def update(self, batch: Sequence[Work]) -> None:
-        """Decodes, applies the rule and stores, in place."""
+    def most_elements(self, coding: Coding, device: torch.device) -> int | None:
+        """Of such state in one launch, which bounds the backend's scratch. `None` if it needs no scratch."""
+
+    def prepare(self, rule: Rule, works: Sequence[Work]) -> Launch:
+        """Works out what will be the same at every step. The works either all have a limit, or none has."""
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
-        """A row for each tensor: its sum of squares, and how many elements went into it. They share one device."""
+        """A row for each tensor: its sum of squares, and how many elements went into it."""

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from leanadam.backends.base import Work, in_batches
-from leanadam.choices import one_of
+from leanadam.backends.base import Launch, Scalars, Work
+from leanadam.formats.coding import Coding
+from leanadam.options.checks import one_of
+from leanadam.rules import Rule
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -25,7 +27,7 @@ _TENSOR_CLASS = Tensor if "dlpack_exchange_api" in repr(getattr(Tensor, "__dlpac
 class NativeBackend:
     """Raises ImportError if the kernel was not built or does not load."""
 
-    reads_rms = False
+    takes_batches, takes_device_scalars = True, False
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
@@ -33,26 +35,32 @@ class NativeBackend:
         self._isa = _choose_isa(self._kernel.instruction_sets())
         self.name = f"native ({self._isa})"
 
-    def update(self, batch: Sequence[Work]) -> None:
-        self._run([work for work in batch if not work.state.plan.paged])
-        for part in in_batches([work for work in batch if work.state.plan.paged], _PAGED_ELEMENTS):
-            self._rewrite_pages(part)
+    def most_elements(self, coding: Coding, device: torch.device) -> int | None:
+        return _PAGED_ELEMENTS if coding.resized else None
+
+    def prepare(self, rule: Rule, works: Sequence[Work]) -> Launch:
+        return self._launch
 
     def _thread_count(self) -> int:
         return self._threads or torch.get_num_threads()
 
-    def _rewrite_pages(self, batch: Sequence[Work]) -> None:
-        capsules = iter(self._run([work._replace(state=work.state.with_page_lists()) for work in batch]))
-        for state in (work.state for work in batch):
+    def _launch(self, works: Sequence[Work], scalars: Scalars) -> None:
+        capsules = iter(self._run(works, scalars))
+        for state in (work.state for work in works if work.state.coding.resized):
             for index in range(state.layout.blocks_per_row):
-                for name in state.plan.paged:
+                for name in state.coding.resized:
                     state.tensors[name][index] = from_dlpack(next(capsules))
 
-    def _run(self, batch: Sequence[Work]) -> list[Any]:
-        requests: list[tuple[Any, ...]] = [
-            (weights, grad, plan.tensors_of(tensors), *plan.kernel, layout.columns, *counter, scalars)
-            for weights, grad, (plan, layout, tensors, *counter), scalars, _ in batch
-        ]
+    def _run(self, works: Sequence[Work], scalars: Scalars) -> list[Any]:
+        requests: list[tuple[Any, ...]] = []
+        for weights, grad, state, row in works:
+            coding, (values, count) = state.coding, scalars.rows[row]
+            tensors = coding.tensors_of(
+                {**state.tensors, **{name: list(state.tensors[name]) for name in coding.resized}}
+            )
+            kind = coding.format_id, coding.weights.id, len(coding.buffers) > 1, coding.block_size, state.layout.columns
+            counter = state.seed, state.stream, count, state.first, state.row_gap
+            requests.append((weights, grad, tensors, *kind, *counter, (*values[3:], *values[:2], bool(values[2]))))
         if _TENSOR_CLASS is None:
             requests = [(*_as_capsules(request[:3]), *request[3:]) for request in requests]
         return list(self._kernel.update(self._isa, self._thread_count(), _TENSOR_CLASS, requests))

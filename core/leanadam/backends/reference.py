@@ -2,42 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanadam import rules
-from leanadam.backends.base import Work
-from leanadam.stored import TILE
+from leanadam.backends.base import Launch, Scalars, Work
+from leanadam.formats.coding import Coding
+from leanadam.rules import Rule
+from leanadam.tensors.layout import TILE
 
 
 class TorchBackend:
     name = "torch"
-    reads_rms = False
+    takes_batches = takes_device_scalars = False
 
-    def update(self, batch: Sequence[Work]) -> None:
-        for work in batch:
-            self._update(work)
+    def most_elements(self, coding: Coding, device: torch.device) -> int | None:
+        return TILE
 
-    def _update(self, work: Work) -> None:
-        for tile in work.state.tiles():
-            _update_tile(work.cut(tile))
+    def prepare(self, rule: Rule, works: Sequence[Work]) -> Launch:
+        return functools.partial(self._launch, rule)
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         return _sum_squares(tensors, finite_only)
 
+    def _launch(self, rule: Rule, works: Sequence[Work], scalars: Scalars) -> None:
+        """It works into scratch, so that nothing has changed if it runs out of memory."""
+        ((weights, grad, state, row),) = works
+        values, count = scalars.rows[row]
+        c, coding, noise = rule.Scalars(*values), state.coding, state.noise(count + 1)
 
-def _update_tile(work: Work) -> None:
-    before = work.state
-    after = before._replace(step=before.step + 1)
-    plan, noise = before.plan, after.noise()
+        wide = coding.weights.load(weights, state.tensors)
+        wide, moments = self._update(rule, coding, wide, grad.to(wide.dtype), state.decode(count), c)
+        new_weights, scratch = torch.empty_like(weights), state.map(torch.empty_like)
+        coding.format.encode(moments, scratch, noise)
+        if c.moves_weights:
+            coding.weights.store(wide, new_weights, scratch.tensors, noise)
+            weights.copy_(new_weights)
+        for spec in coding.specs if c.moves_weights else coding.moment_specs:
+            spec.adopt(state.tensors[spec.name], scratch.tensors[spec.name])
 
-    weights = plan.weights.load(work.weights, before.tensors)
-    weights, moments = rules.update(weights, work.grad.to(weights.dtype), before.decode(), work.coefficients)
-    plan.format.encode(moments, after.as_tile(), noise)
-    if work.coefficients.moves_weights:
-        plan.weights.store(weights, work.weights, after.tensors, noise)
+    def _update(
+        self, rule: Rule, coding: Coding, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The new weights and moments. It writes to none of its arguments."""
+        direction, moments = rule.update(weights, grad, moments, c)
+        return weights * c.decay - direction * c.step_size, moments
 
 
 def _sum_squares(tensors: Sequence[Tensor], finite_only: bool) -> Tensor:

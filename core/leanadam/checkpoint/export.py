@@ -1,50 +1,125 @@
-"""Entries as they go into a checkpoint: plain tensors and integers, or DTensors where the parameter is one."""
+"""State as it goes into a checkpoint: plain tensors and primitives, or DTensors where the parameter is one."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanadam.checkpoint.convert import spread
-from leanadam.checkpoint.entries import marks
-from leanadam.sharding import Shard, distribute
-from leanadam.stored import Stored
+from leanadam.formats import FP32, FP64
+from leanadam.formats.coding import Coding
+from leanadam.formats.stored import Stored
+from leanadam.options.groups import GROUP_KEYS, NOT_PER_GROUP, Groups, Member, members, read_group, rule_of
+from leanadam.state import convert
+from leanadam.state.entry import ParamState
+from leanadam.state.marks import marks
+from leanadam.state.shown import unwrapped
+from leanadam.state.source import Source
+from leanadam.state.table import State, StateTable
+from leanadam.tensors.shards import distribute, local, shard_of
+
+_CPU = torch.device("cpu")
 
 
-def export_entry(stored: Stored, param: Tensor, shard: Shard, step: Tensor, for_dcp: bool) -> dict[str, Any]:
-    """Shares the live tensors, as torch's `state_dict` does, unless their blocks can't be sharded as the parameter is.
+def export_state(groups: Groups, state: State, table: StateTable, spread: bool) -> dict[Any, Any]:
+    """By parameter. It shares the live tensors, as torch's `state_dict` does, and it neither moves nor changes them."""
+    entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+    for member in members(groups):
+        if (entry := state.get(member.param)) or table.has_extra_bits(member.param):
+            try:
+                entries[member.param] = _export_entry(member, entry, table, spread)
+            except ValueError as error:
+                warnings.warn(f"This state is saved as it is, and won't load. {error}", RuntimeWarning, stacklevel=2)
+                entries[member.param] = (
+                    {key: unwrapped(value) for key, value in entry.items()} if isinstance(entry, Mapping) else entry
+                )
+    return entries
 
-    `torch.distributed.checkpoint` needs the same shapes from every run, sharded or not, whereas `torch.save` is best
-    given the compact ones.
-    """
-    if not shard.keeps_blocks(stored.layout) and (shard.distributed or for_dcp):
-        stored = spread(stored)
-    whole = stored.plan.layout(shard.shape, shard.shape)
-    tensors = {spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param) for spec in stored.plan.specs}
-    return {"step": step, **tensors, **marks(stored)}
+
+def pack(groups: Groups, entries: Mapping[Any, Any]) -> dict[str, Any]:
+    """Numbers the parameters, as torch does."""
+    numbers = {member.param: member.position for member in members(groups)}
+    return {
+        "state": {numbers.get(key, key): entry for key, entry in entries.items()},
+        "param_groups": [
+            {key: _primitive(value) for key, value in group.items() if key not in NOT_PER_GROUP}
+            | {"params": [numbers[param] for param in group["params"]]}
+            for group in groups
+        ],
+    }
 
 
-def decoded(stored: Stored, param: Tensor, shard: Shard, count: int, device: torch.device) -> list[Tensor]:
-    """The first `count` moments, in the parameter's shape."""
-    dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
-    outputs = [torch.empty(shard.local_shape, dtype=dtype, device=device) for _ in range(count)]
-    for tile in stored.tiles():
-        for output, moment in zip(outputs, stored.cut(tile).decode().present(), strict=False):
-            output.view(-1)[tile.start : tile.stop] = moment
-    return [distribute(output, shard.shape, param) for output in outputs]
+def decoded(source: Source, names: Iterable[str], param: Tensor, device: torch.device) -> dict[str, Tensor]:
+    """These moments in the parameter's shape, and zeros for any that the source lacks."""
+    shard, dtype = shard_of(param), torch.float64 if param.dtype == torch.float64 else torch.float32
+    outputs = {name: torch.zeros(shard.local_shape, dtype=dtype, device=device) for name in names}
+    convert.decode_into(outputs, source)
+    return {name: distribute(output, shard.shape, param) for name, output in outputs.items()}
+
+
+def torch_entries(groups: Groups, state: State, table: StateTable) -> dict[Tensor, dict[str, Any]]:
+    sources = (
+        (member.param, table.read(member, state[member.param])) for member in members(groups) if state.get(member.param)
+    )
+    return {
+        param: {
+            "step": torch.tensor(source.step, dtype=torch.float32, device=_CPU),
+            **decoded(source, source.names, param, _CPU),
+        }
+        for param, source in sources
+        if source.names
+    }
 
 
 def torch_group(group: dict[str, Any]) -> dict[str, Any]:
     """A parameter group with the keys of torch's Adam, and any that a scheduler or the user added."""
-    if group.get("rule", "adam") != "adam" or not group.get("bias_correction", True):
+    if group.get("rule") == "rms_scaled" or not group.get("bias_correction", True):
         warnings.warn(
             "torch's Adam has neither the RMS-scaled rule nor bias_correction=False: it will take other steps.",
             RuntimeWarning,
             stacklevel=2,
         )
-    ours = ("bias_correction", "rule", "state", "weights", "block_size", "seed")
-    kept = {key: value for key, value in group.items() if key not in ours}
+    kept = {key: value for key, value in group.items() if key not in ("bias_correction", *GROUP_KEYS)}
     return {**kept, "foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+
+def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -> dict[str, Any]:
+    source, param, shard = table.read(member, entry), member.param, shard_of(member.param)
+    if not (source.names or source.step or source.extra_bits):
+        return dict(source.others)
+    is_live = isinstance(entry, ParamState) and entry.stored and entry.is_intact()
+    stored = source.stored if source.stored and not source.is_made_up else _encoded(member, source, table)
+    if not shard.keeps_blocks(stored.layout) and (shard.distributed or spread):
+        stored = convert.spread(stored)
+    whole = stored.coding.layout(shard.shape, shard.shape)
+    tensors = {
+        spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param) for spec in stored.coding.specs
+    }
+    step = entry.export_step() if is_live else torch.tensor(source.step, device=_CPU)
+    return {**source.others, "step": step, **tensors, **marks(stored)}
+
+
+def _encoded(member: Member, source: Source, table: StateTable) -> Stored:
+    """What the next step will make of an edit, made on the host. If that step will refuse it, it is kept in fp32."""
+    param, (stream,) = member.param, table.streams([(member, source)])
+    try:
+        target = table.arrival(member, read_group(member.group), source).target._replace(stream=stream)
+    except ValueError:
+        buffers = rule_of(member.group).buffers_in(source.names)
+        coding = Coding(FP64 if param.dtype == torch.float64 else FP32, source.weights, 1, buffers)
+        target = Stored.empty(coding, shard_of(param), param.device, param.dtype, member.group["seed"], stream)
+    if (own := source.stored) and own.is_like(target) and all(map(Tensor.is_contiguous, own.all_tensors())):
+        return target._replace(tensors=own.tensors)
+    target = target._replace(tensors={spec.name: spec.zeros(target.layout, _CPU) for spec in target.coding.specs})
+    convert.convert(source, target, local(param))
+    return target
+
+
+def _primitive(value: Any) -> Any:
+    """Schedules that use NumPy leave its scalars in the groups, and `weights_only=True` refuses those."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_primitive, value))
+    return value.tolist() if type(value).__module__ == "numpy" else value

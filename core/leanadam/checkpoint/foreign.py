@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.checkpoint.sources import Decodable
-from leanadam.checkpoint.values import OTHER_MODEL, START_AFRESH, local_part, read_step, read_tensor
-from leanadam.choices import number
-from leanadam.formats import moment_names
-from leanadam.layout import ceil_div
-from leanadam.plans import PARAMETER_DTYPES
-from leanadam.rules import Moments
-from leanadam.strided import read_range
+from leanadam.formats.buffers import moment_names
+from leanadam.formats.coding import PARAMETER_DTYPES
+from leanadam.options.checks import number
+from leanadam.rules import RULES, Rule
+from leanadam.state.source import Source
+from leanadam.state.values import OTHER_MODEL, START_AFRESH, local_part, read_step, read_tensor
+from leanadam.tensors.layout import ceil_div
+from leanadam.tensors.ranges import read_range
 from leanadam.weights import KAHAN, WIDE
 
 Reader = Callable[[int, int], Tensor]
@@ -46,16 +46,19 @@ def first_moment(entry: Mapping[str, Any]) -> Any:
     return entry.get("exp_avg", entry.get("state1"))
 
 
-def read_foreign(entry: Mapping[str, Any], param: Tensor, shape: tuple[int, ...], stream: int) -> Decodable:
+def read_foreign(entry: Mapping[str, Any], param: Tensor, shape: tuple[int, ...], rule: Rule) -> Source:
     writer = author(entry)
     left = {key: local_part(key, value, param) for key, value in _unnested(entry).items()}
-    names = ("state1", "state2") if writer == "bitsandbytes" else moment_names("max_exp_avg_sq" in left)
-    if any(name not in left for name in ("step", *names)):
+    names = moment_names(rule.buffers_in(left))
+    keys = [f"state{number + 1}" for number in range(len(names))] if writer == "bitsandbytes" else names
+    if any(key not in left for key in keys) or (
+        "step" not in left and len(names) > 1
+    ):  # a lone momentum needs no count
         raise ValueError(_not_adam(entry, writer))
 
-    step, compensation = read_step(left.pop("step")), left.pop("kahan_comp", None)
+    step, compensation = read_step(left.pop("step", 1)), left.pop("kahan_comp", None)
     read = _read_bitsandbytes if writer == "bitsandbytes" else _read_moment
-    readers = [read(left, name, shape) for name in names]
+    readers = [read(left, key, shape) for key in keys]
     if left:
         raise ValueError(_not_adam(entry, writer))
     kept = (
@@ -64,10 +67,10 @@ def read_foreign(entry: Mapping[str, Any], param: Tensor, shape: tuple[int, ...]
         else {"compensation": read_tensor("kahan_comp", compensation, shape, PARAMETER_DTYPES)}
     )
 
-    def moments(start: int, stop: int) -> Moments:
-        return Moments(*(reader(start, stop) for reader in readers))
+    def moments(start: int, stop: int) -> list[Tensor]:
+        return [reader(start, stop) for reader in readers]
 
-    return Decodable(moments, len(names) == 3, KAHAN if kept else WIDE, kept, stream, step)
+    return Source(step, None, names, moments, KAHAN if kept else WIDE, kept)
 
 
 def refuse_partitions(checkpoint: Mapping[str, Any]) -> None:
@@ -84,8 +87,11 @@ def translate_group(group: Mapping[str, Any], entries: list[Any]) -> dict[str, A
     translated = dict(group)
     if "rule" in group:
         return translated
-    if isinstance(group["betas"], list | tuple) and len(group["betas"]) == 3 and "alpha" in group:
+    rule = _rule_of(group, entries)
+    if isinstance(group.get("betas"), list | tuple) and len(group["betas"]) == 3 and "alpha" in group:
         raise ValueError(f"The checkpoint is AdEMAMix's, which is not Adam. {START_AFRESH}.")
+    if rule.name != "adam":
+        return {key: value for key, value in translated.items() if key != "step"} | {"rule": rule.name}
     if "correct_bias" in group:
         translated["bias_correction"] = group["correct_bias"]
     if "kahan_sum" in group or "correct_bias" not in group:  # nanoT5's rule and transformers' old AdamW look alike
@@ -102,6 +108,18 @@ def translate_group(group: Mapping[str, Any], entries: list[Any]) -> dict[str, A
 def with_step(entry: Any, group: Mapping[str, Any]) -> Any:
     """Apex's FusedAdam, which fairseq uses where it finds it, counts steps by group."""
     return {"step": group["step"], **entry} if "step" in group and isinstance(entry, Mapping) and entry else entry
+
+
+def _rule_of(group: Mapping[str, Any], entries: list[Any]) -> Rule:
+    """The first that suits the group's keys, or better one that has as many moments as its entries too."""
+    if not (fitting := [rule for rule in RULES.values() if rule.may_be_of(group)]):
+        keys = sorted(map(str, group.keys() - {"params"}))
+        raise ValueError(
+            f"The checkpoint is not an Adam optimizer's, nor another rule's of leanadam: a group has {keys}."
+        )
+    entry = next((_unnested(entry) for entry in entries if isinstance(entry, Mapping) and entry), {})
+    count = sum(key in entry for key in ("exp_avg", "exp_avg_sq", "state1", "state2"))
+    return next((rule for rule in fitting if len(rule.buffers[0].names) == count), fitting[0])
 
 
 def _unnested(entry: Mapping[str, Any]) -> Mapping[str, Any]:

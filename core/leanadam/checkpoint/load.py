@@ -7,47 +7,94 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from leanadam.checkpoint.entries import read_entry
 from leanadam.checkpoint.outline import read_outline
-from leanadam.choices import one_of
-from leanadam.options import tidy_group
-from leanadam.rules import RULES
-from leanadam.slots import Slots, State, members
+from leanadam.options.groups import Groups, Member, members, read_group, rule_of, tidy_group
+from leanadam.state.entry import ParamState
+from leanadam.state.source import Source
+from leanadam.state.table import State, StateTable
+from leanadam.state.values import START_AFRESH
+from leanadam.tensors.shards import shard_of
 
 _LIVE_KEYS = ("params", "state", "block_size", "rule")
 
 
-def load(checkpoint: Any, groups: Sequence[dict[str, Any]], state: State, slots: Slots, always_decoupled: bool) -> None:
+def load(checkpoint: Any, groups: Groups, state: State, table: StateTable, always_decoupled: bool) -> None:
     """Checks all of `checkpoint` before it changes anything."""
-    saved_groups, saved_state = read_outline(checkpoint)
+    saved_groups, entries = read_outline(checkpoint)
+    _refuse_other_groups(groups, saved_groups)
+    automatic = {i for i, group in enumerate(groups) if group["weights"] in ("auto", table.adopted_weights.get(i))}
+    merged = [_merge(groups[i], saved, i in automatic, always_decoupled) for i, saved in enumerate(saved_groups)]
+    options, keys = list(map(read_group, merged)), [key for group in saved_groups for key in group["params"]]
+    saved = ((member, entries.get(keys[member.position])) for member in members(merged))
+    sources = [(member, _read(member, entry)) for member, entry in saved if entry is not None and entry != {}]
+    arrivals = [table.arrival(member, options[member.group_number], each) for member, each in sources if each.names]
+    stateless = {member.param: ParamState(each.others) for member, each in sources if not each.names}
+    loaded = {each.member.param for each in arrivals}
+    del sources
+
+    table.admit(arrivals, state, copy=True)
+    table.keep_only(loaded)
+    for key in [key for key in state if key not in loaded]:
+        del state[key]
+    state.update(stateless | {key: copy.deepcopy(entries[key]) for key in entries.keys() - keys})
+    for live, new in zip(groups, merged, strict=True):
+        live.update(new)
+    table.adopted_weights = {number: groups[number]["weights"] for number in automatic}
+
+
+def _read(member: Member, entry: Any) -> Source:
+    """Other people's tensors go to the parameter's device, as they do in torch."""
+    with member.named_in_errors():
+        source = read_entry(entry, member.param, shard_of(member.param), rule_of(member.group), member.group["seed"])
+    others = copy.deepcopy(dict(source.others))
+    return source._replace(others=tree_map_only(Tensor, lambda tensor: tensor.to(member.param.device), others))
+
+
+def _refuse_other_groups(groups: Groups, saved_groups: Groups) -> None:
     saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (saved_groups, groups))
     if saved_sizes != sizes:
         raise ValueError(
             f"The checkpoint's parameter groups have {saved_sizes} parameters, and this optimizer's have {sizes}. "
             "Build the optimizer with the groups that it was saved with."
         )
-    automatic = {i for i, group in enumerate(groups) if group["weights"] in ("auto", slots.adopted_weights.get(i))}
-    merged = [_merge(groups[i], saved, i in automatic, always_decoupled) for i, saved in enumerate(saved_groups)]
-    keys = [key for group in saved_groups for key in group["params"]]
-    intakes = [(member, slots.inspect(member, saved_state.get(keys[member.position]))) for member in members(merged)]
+    for kind, names_of in (("parameters", _parameter_names), ("groups", _group_names)):
+        if order := _other_order(names_of(groups), names_of(saved_groups)):
+            raise ValueError(f"The checkpoint has these {kind} in another order: give them as {order[:3]} and so on.")
 
-    arrivals = [(member, intake) for member, intake in intakes if intake.source is not None]
-    loaded = {id(member.param) for member, _ in arrivals}
-    slots.admit(arrivals, state, copy=True)
-    for param in [param for param in state if id(param) not in loaded]:
-        del state[param]
-    for live, new in zip(groups, merged, strict=True):
-        live.update(new)
-    slots.adopted_weights = {number: groups[number]["weights"] for number in automatic}
+
+def _parameter_names(groups: Groups) -> list[str | None]:
+    return [
+        name and str(name) for group in groups for name in group.get("param_names") or [None] * len(group["params"])
+    ]
+
+
+def _group_names(groups: Groups) -> list[str | None]:
+    return [name if isinstance(name := group.get("name"), str) else None for group in groups]
+
+
+def _other_order(names: Sequence[str | None], saved_names: Sequence[str | None]) -> list[str | None]:
+    """The saved order of the names that have changed places. Names that are merely others prove nothing."""
+    common = (set(names) & set(saved_names)) - {None}
+    moved = [
+        pair for pair in zip(names, saved_names, strict=False) if pair[0] != pair[1] and not common.isdisjoint(pair)
+    ]
+    return [saved for _, saved in moved] if all(common.issuperset(pair) for pair in moved) else []
 
 
 def _merge(
     live: Mapping[str, Any], saved: Mapping[str, Any], automatic: bool, always_decoupled: bool
 ) -> dict[str, Any]:
     """Hyperparameters and seed come from the checkpoint. How state is stored stays as the user has just asked."""
-    names, saved_names = (list(map(str, each.get("param_names", ()))) for each in (live, saved))
-    if names != saved_names and sorted(names) == sorted(saved_names):
+    rule = rule_of(live)
+    # A group that names no rule is that of nanoT5's optimizer or of transformers' old AdamW, which look alike.
+    saved_rule = rule_of({"rule": "adam", **saved})
+    if saved_rule.buffers != rule.buffers:
         raise ValueError(
-            f"The checkpoint has these parameters in another order: give them as {saved_names[:3]} and so on."
+            f"The checkpoint is for the '{saved_rule.name}' rule, and this is '{rule.name}'. {START_AFRESH}."
         )
     kept = {*_LIVE_KEYS}
     if not automatic:
@@ -56,9 +103,9 @@ def _merge(
         kept.add("decoupled_weight_decay")
     merged = {**live, **copy.deepcopy({key: value for key, value in saved.items() if key not in kept})}
     tidy_group(merged, new=False)
-    if (rule := one_of("rule", saved.get("rule", live["rule"]), RULES)) != live["rule"]:
+    if saved_rule is not rule and "rule" in saved:
         warnings.warn(
-            f"The checkpoint's learning rate, now in use, was for the '{rule}' rule, not for '{live['rule']}'.",
+            f"The checkpoint's learning rate, now in use, was for the '{saved_rule.name}' rule, not for '{rule.name}'.",
             RuntimeWarning,
             stacklevel=2,
         )

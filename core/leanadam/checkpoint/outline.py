@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from leanadam.checkpoint.foreign import refuse_partitions, translate_group, with_step
-from leanadam.options import NOT_PER_GROUP
+from leanadam.checkpoint.foreign import first_moment, refuse_partitions, translate_group, with_step
+from leanadam.options.groups import NOT_PER_GROUP
 
 # Of the run that saved it, and not of its state.
 _DROPPED = {"foreach", "fused", "capturable", "differentiable", *NOT_PER_GROUP}
@@ -24,18 +24,22 @@ def read_outline(checkpoint: Any) -> tuple[list[dict[str, Any]], dict[Any, Any]]
         isinstance(state, Mapping) and isinstance(saved_groups, list | tuple) and all(map(_is_group, saved_groups))
     ):
         raise ValueError("The checkpoint is damaged: its 'state' or 'param_groups' is not laid out as torch's is.")
-    if strays := set(state) - {key for group in saved_groups for key in group["params"]}:
+    unlisted = set(state) - {key for group in saved_groups for key in group["params"]}
+    # Wrappers keep things of their own in `state`, under names.
+    if strays := {key for key in unlisted if not isinstance(key, str) or key.isdigit() or _is_entry(state[key])}:
         raise ValueError(f"The checkpoint is damaged: it has state for {sorted(map(str, strays))[:3]}, in no group.")
 
     groups: list[dict[str, Any]] = []
-    entries: dict[Any, Any] = {}
+    entries = {key: state[key] for key in unlisted}
     for group in saved_groups:
-        if missing := [key for key in ("lr", "betas", "eps", "weight_decay") if key not in group]:
-            raise ValueError(f"The checkpoint is not an Adam optimizer's: a parameter group lacks {missing}.")
         own = {key: with_step(state[key], group) for key in group["params"] if key in state}
         groups.append({k: v for k, v in translate_group(group, list(own.values())).items() if k not in _DROPPED})
         entries |= own
     return groups, entries
+
+
+def _is_entry(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("version" in value or first_moment(value) is not None)
 
 
 def _is_group(group: Any) -> bool:

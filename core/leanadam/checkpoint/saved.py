@@ -11,11 +11,11 @@ from torch import Tensor
 from leanadam.checkpoint.entries import claimed_shape, is_ours, read_entry
 from leanadam.checkpoint.foreign import author, refuse_partitions
 from leanadam.checkpoint.outline import read_outline
-from leanadam.checkpoint.sources import Source
-from leanadam.choices import integer
 from leanadam.formats import FP64
-from leanadam.sharding import Shard
-from leanadam.stored import Stored
+from leanadam.options.checks import integer
+from leanadam.options.groups import rule_of
+from leanadam.state.source import Source
+from leanadam.tensors.shards import Shard
 from leanadam.weights import WIDE
 
 _DEEPEST = 3
@@ -33,9 +33,7 @@ class SavedState(NamedTuple):
 
     @property
     def format(self) -> str:
-        if isinstance(self.source, Stored):
-            return self.source.plan.format.name
-        return author(self.entry)
+        return self.source.stored.coding.format.name if self.source.stored else author(self.entry)
 
     @property
     def stand_in(self) -> Tensor:
@@ -97,12 +95,15 @@ def _read(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
         if entry is None or (isinstance(entry, Mapping) and not entry):
             continue
         try:
-            shape = (claimed_shape(entry) if isinstance(entry, Mapping) else None) or ()
+            rule = rule_of({"rule": "adam", **group})
+            shape = (claimed_shape(entry, rule) if isinstance(entry, Mapping) else None) or ()
             if isinstance(entry, Mapping) and is_ours(entry) and "seed" not in group:
                 raise ValueError("its group has no 'seed': the checkpoint is damaged")
             seed = integer("seed", group.get("seed", 0), 0, 2**63 - 1)
-            source = read_entry(entry, torch.empty(0), Shard.whole(shape), seed, position)
+            source = read_entry(entry, torch.empty(0), Shard.whole(shape), rule, seed)
         except ValueError as error:
             raise ValueError(f"{label}: {str(error).rstrip('.')}.") from error
-        states.append(SavedState(key, label, group, entry, shape, source))
+        if source.names:
+            source = source._replace(stream=position if source.stream is None else source.stream)
+            states.append(SavedState(key, label, group, entry, shape, source))
     return SavedOptimizer(place, state_dict, groups, states)

@@ -13,22 +13,23 @@ from typing import Any
 
 import torch
 
-from leanadam.checkpoint.convert import convert
-from leanadam.checkpoint.entries import marks
 from leanadam.checkpoint.export import torch_group
 from leanadam.checkpoint.files import has_checksums, write_file
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
-from leanadam.choices import one_of, readable_size
 from leanadam.cli.opening import NO_CHECKSUMS, add_file_argument, as_path, file_in, open_checkpoint, progress_bar
 from leanadam.cli.output import staged
 from leanadam.formats import FORMATS
 from leanadam.formats.blocks import BlockFormat
-from leanadam.optimizer import AdamW
-from leanadam.options import read_group
-from leanadam.placement import PLACEMENTS, Need, Placement, Settings
+from leanadam.formats.coding import choose_coding
+from leanadam.formats.stored import Stored
+from leanadam.options.checks import one_of, readable_size
+from leanadam.options.groups import completed, read_group
+from leanadam.options.settings import read_settings
+from leanadam.placement import PLACEMENTS, Placement
 from leanadam.placement.resident import CPU
-from leanadam.plans import make_plan
-from leanadam.stored import Stored
+from leanadam.state.convert import convert
+from leanadam.state.marks import marks
+from leanadam.tensors.shards import Shard
 from leanadam.weights import NEAREST
 
 _TARGETS = ("torch", *FORMATS)
@@ -117,50 +118,44 @@ def _convert_in_place(
 def _workspace(target: str, folder: Path) -> Placement:
     """Files beside the output, so that the state need not fit in memory. Lossless state has to."""
     on_disk = not target.startswith("lossless") and sys.platform != "win32"
-    settings = Settings("disk" if on_disk else "cpu", None, 1.0, None, None, folder)
-    return PLACEMENTS[settings.placement](settings)
+    settings = read_settings({"placement": "disk", "offload_dir": folder} if on_disk else {"placement": "cpu"})
+    return PLACEMENTS[settings["placement"]](settings)
 
 
 def _converted(
     optimizer: SavedOptimizer, target: str, block_size: int | None, workspace: Placement, bar: Any
 ) -> dict[str, Any]:
     storage = {"state": "fp32" if target == "torch" else target, "block_size": block_size}
-    defaults = AdamW([{"params": []}], backend="torch").defaults
     groups = [{"seed": 0, **group, **storage} for group in optimizer.groups]
-    options = {id(old): read_group(defaults | new) for old, new in zip(optimizer.groups, groups, strict=True)}
+    options = {id(old): read_group(completed(dict(new), {})) for old, new in zip(optimizer.groups, groups, strict=True)}
 
-    def need(state: SavedState) -> Need:
-        weights = NEAREST if target == "torch" else state.source.weights
-        asked = options[id(state.group)].storage._replace(weights=weights, amsgrad=state.source.amsgrad)
-        plan = make_plan(asked, state.shape, state.stand_in.dtype, weights)
-        return Need(plan, plan.layout(state.shape, state.shape), CPU, state.stand_in.dtype)
-
-    workspace.reserve([need(state) for state in optimizer.states])
-    entries = {}
-    for state in optimizer.states:
-        source, (plan, layout, *_) = state.source, need(state)
-        stored = Stored(
-            plan,
-            layout,
-            workspace.allocate(need(state)),
-            options[id(state.group)].seed,
-            source.stream,
-            source.step,
-            0,
-            0,
+    def empty(state: SavedState) -> Stored:
+        weights, (rule, _, asked, seed) = (
+            NEAREST if target == "torch" else state.source.weights,
+            options[id(state.group)],
         )
-        convert(source, stored, state.stand_in)
-        entries[state.key] = {
-            "step": torch.tensor(source.step),
+        asked = asked._replace(weights=weights, buffers=rule.buffers_in(state.source.names))
+        coding = choose_coding(asked, state.shape, state.stand_in.dtype, weights)
+        return Stored.empty(coding, Shard.whole(state.shape), CPU, state.stand_in.dtype, seed, state.source.stream or 0)
+
+    targets = list(map(empty, optimizer.states))
+    workspace.reserve(targets)
+    entries = dict(optimizer.state_dict["state"])
+    for state, stored in zip(optimizer.states, targets, strict=True):
+        stored = stored._replace(tensors=workspace.allocate(stored))
+        convert(state.source, stored, state.stand_in)
+        own = {
+            "step": torch.tensor(state.source.step),
             **stored.tensors,
             **({} if target == "torch" else marks(stored)),
         }
-        bar.update(layout.size)
+        entries[state.key] = {**state.source.others, **own}
+        bar.update(stored.layout.size)
     return {"state": entries, "param_groups": groups}
 
 
 def _for_torch(converted: Mapping[str, Any], is_fairseq: bool) -> dict[str, Any]:
-    for entry in converted["state"].values():
+    for entry in (entry for entry in converted["state"].values() if isinstance(entry, dict) and "step" in entry):
         entry["step"] = int(entry["step"]) if is_fairseq else entry["step"].float()
     return {
         **converted,

@@ -13,7 +13,8 @@ import torch
 import leanadam
 from leanadam.backends import Backends
 from leanadam.formats import FORMATS
-from leanadam.plans import Plan
+from leanadam.formats.coding import Coding
+from leanadam.rules import RULES
 from leanadam.weights import STOCHASTIC
 
 _PACKAGES = ("triton", "torch-npu", "transformers", "accelerate", "lightning", "pytorch-lightning", "fairseq")
@@ -51,8 +52,9 @@ def _description(device: torch.device) -> str:
 
 def _backend_of(device: torch.device) -> str:
     """By choosing it for an 8-bit step, as an optimizer would."""
-    backends, plan = Backends("auto", None), Plan(FORMATS["int8"], STOCHASTIC, FORMATS["int8"].block_size(None), False)
+    backends, rule, int8 = Backends("auto", None), RULES["adam"], FORMATS["int8"]
+    coding = Coding(int8, STOCHASTIC, int8.block_size(None), rule.buffers[:1])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        backend = backends.choose(device, plan, torch.bfloat16, torch.bfloat16)
+        backend = backends.choose(device, rule, coding, torch.bfloat16, torch.bfloat16)
     return f"backend {backend.name}, because {backends.reason(device)}."

@@ -11,13 +11,13 @@ from typing import Any
 
 from leanadam.checkpoint.files import has_checksums
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
-from leanadam.checkpoint.values import bytes_in
-from leanadam.choices import number, readable_size
 from leanadam.cli.opening import NO_CHECKSUMS, add_file_argument, file_in, open_checkpoint, progress_bar
 from leanadam.cli.saved_weights import WeightsReport, check_weights
 from leanadam.formats import FORMATS
 from leanadam.formats.blocks import BlockFormat
-from leanadam.stored import TILE, Stored
+from leanadam.options.checks import number, readable_size
+from leanadam.state.values import bytes_in
+from leanadam.tensors.layout import TILE
 from leanadam.weights import WIDE
 
 _MOST_NAMED = 5
@@ -51,13 +51,11 @@ def _report(optimizer: SavedOptimizer, weights: WeightsReport, bar: Any) -> dict
     steps = [state.source.step for state in optimizer.states]
     return {
         "place": optimizer.place,
-        "version": max(
-            (each.entry["version"] for each in optimizer.states if isinstance(each.source, Stored)), default=None
-        ),
+        "version": max((each.entry["version"] for each in optimizer.states if "version" in each.entry), default=None),
         "steps": [min(steps, default=0), max(steps, default=0)],
         "groups": [
             {"params": len(group["params"])}
-            | {key: number(key, group[key], -math.inf) for key in ("lr", "eps", "weight_decay")}
+            | {key: number(key, group[key], -math.inf) for key in ("lr", "eps", "weight_decay") if key in group}
             for group in optimizer.groups
         ],
         "formats": [{"format": name, "weights": mode, **total} for (name, mode), total in totals.items()],
@@ -72,7 +70,7 @@ def _count_values(state: SavedState, bar: Any) -> Counter[str]:
     size, counts = math.prod(state.shape), Counter[str]()
     for start in range(0, size, 4 * TILE):
         stop = min(start + 4 * TILE, size)
-        moments = state.source.moments(start, stop).present()
+        moments = state.source.moments(start, stop)
         counts["non_finite"] += sum(len(each) - int(each.isfinite().sum()) for each in moments)
         if _hides_non_finite(state.format):
             counts["zero"] += stop - start - max(int(each.count_nonzero()) for each in moments)

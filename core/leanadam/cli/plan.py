@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanadam.choices import one_of
+from leanadam.options.checks import one_of
 from leanadam.planner import plan_model
 from leanadam.planner.models import Model
 

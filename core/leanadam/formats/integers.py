@@ -6,15 +6,17 @@ stochastically follows SOLO (arXiv 2505.00347); the replayed dither follows BReD
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from leanadam.floats import ONE, from_bits
-from leanadam.formats.base import StateTile, moment_names
-from leanadam.formats.blocks import BlockFormat, RatioCoding
-from leanadam.layout import TensorSpec
+from leanadam.formats.blocks import BlockFormat, BlockNoise, scales_spec
+from leanadam.formats.buffers import AdamPair, Buffer, Positive
+from leanadam.formats.codecs import PairCodec, PositiveCodec
+from leanadam.tensors.floats import ONE, from_bits
+from leanadam.tensors.specs import TensorSpec
 
 _UNIT = 1 << 24  # one step of the linear grid, in the fixed point that the dither is added in
 _OCTAVE = 1 << 23  # in fp32 bit patterns
@@ -25,7 +27,7 @@ class DitheredGrid:
     """Two's complement codes. Decoding undoes the dither that encoding added, which halves the error's variance."""
 
     bits: int
-    largest_beta1: float
+    largest_decay: float
 
     @property
     def limit(self) -> float:
@@ -93,24 +95,36 @@ class CoarseLogGrid:
         return ONE + (codes - (self.steps + 1)) * (gap * self.unit)
 
 
-class SharedByte(BlockFormat):
+class SharedByte(PairCodec):
     """An element's two 4-bit codes share a byte, so that codes have the parameter's shape and shard as it does."""
 
-    @property
-    def maximum(self) -> RatioCoding:
+    def specs(self, buffer: Buffer, format_name: str) -> tuple[TensorSpec, ...]:
+        return TensorSpec(f"moments_{format_name}", torch.uint8, moments=buffer.names), scales_spec("scales", buffer)
+
+    def decode(self, codes: Sequence[Tensor], scales: Tensor, noise: BlockNoise) -> list[Tensor]:
+        return super().decode([codes[0] >> 4, codes[0] & 0xF], scales, noise)
+
+    def encode(self, moments: Sequence[Tensor], noise: BlockNoise) -> tuple[list[Tensor], Tensor]:
+        (first, second), scales = super().encode(moments, noise)
+        return [(first << 4) | second], scales
+
+
+INT8 = BlockFormat(
+    "int8",
+    {AdamPair: 3},
+    default_block_size=256,
+    codecs={
+        AdamPair: PairCodec(DitheredGrid(bits=8, largest_decay=0.9999), FineLogGrid()),
+        Positive: PositiveCodec(FineLogGrid()),
+    },
+)
+INT4 = BlockFormat(
+    "int4",
+    {AdamPair: 4},
+    default_block_size=128,
+    codecs={
+        AdamPair: SharedByte(DitheredGrid(bits=4, largest_decay=0.98), CoarseLogGrid()),
         # A maximum forgets no rounding error, unlike an average, and it has no byte to share.
-        return FineLogGrid()
-
-    def code_specs(self) -> tuple[TensorSpec, ...]:
-        return (TensorSpec("moments_int4", torch.uint8, moments=moment_names(amsgrad=False)),)
-
-    def read_codes(self, state: StateTile) -> tuple[Tensor, Tensor]:
-        codes = state.tensors["moments_int4"].int()
-        return codes >> 4, codes & 0xF
-
-    def write_codes(self, state: StateTile, first: Tensor, second: Tensor) -> None:
-        state.tensors["moments_int4"].copy_((first << 4) | second)
-
-
-INT4 = SharedByte("int4", 4, 128, DitheredGrid(bits=4, largest_beta1=0.98), CoarseLogGrid())
-INT8 = BlockFormat("int8", 3, 256, DitheredGrid(bits=8, largest_beta1=0.9999), FineLogGrid())
+        Positive: PositiveCodec(FineLogGrid()),
+    },
+)

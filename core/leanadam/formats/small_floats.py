@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leanadam.floats import HALF, ONE, SmallFloat
 from leanadam.formats.blocks import BlockFormat
+from leanadam.formats.buffers import AdamPair, Positive
+from leanadam.formats.codecs import PairCodec, PositiveCodec
+from leanadam.tensors.floats import HALF, ONE, SmallFloat
 
 _BASE = ONE - (30 << 23)  # a ratio of 1 gets fp16's greatest exponent
 
@@ -21,7 +23,7 @@ _BASE = ONE - (30 << 23)  # a ratio of 1 gets fp16's greatest exponent
 class SignedFloat:
     type: SmallFloat
     limit: float
-    largest_beta1: float
+    largest_decay: float
 
     def encode(self, values: Tensor, inverse_scale: Tensor, noise: Tensor) -> Tensor:
         return self.type.encode(values * inverse_scale, noise)
@@ -50,5 +52,21 @@ class RatioFloat:
         return (codes << (23 - self.mantissa_bits)) + _BASE
 
 
-FP8 = BlockFormat("fp8", 5, 256, SignedFloat(SmallFloat(3, 4), 15.5, largest_beta1=0.999), RatioFloat(3))
-FP16 = BlockFormat("fp16", 6, 256, SignedFloat(HALF, 65504.0, largest_beta1=1.0), RatioFloat(10), code_bytes=2)
+FP8 = BlockFormat(
+    "fp8",
+    {AdamPair: 5},
+    default_block_size=256,
+    codecs={
+        AdamPair: PairCodec(SignedFloat(SmallFloat(3, 4), 15.5, largest_decay=0.999), RatioFloat(3)),
+        Positive: PositiveCodec(RatioFloat(3)),
+    },
+)
+FP16 = BlockFormat(
+    "fp16",
+    {AdamPair: 6},
+    default_block_size=256,
+    codecs={
+        AdamPair: PairCodec(SignedFloat(HALF, 65504.0, largest_decay=1.0), RatioFloat(10), code_bytes=2),
+        Positive: PositiveCodec(RatioFloat(10), code_bytes=2),
+    },
+)

@@ -1,9 +1,11 @@
-"""What becomes of gradients between the backward pass and the step. Each mode is a kind of `Stepper`."""
+"""Where a step's gradients come from: `.grad`, or what was taken from it during the backward pass."""
 
 from __future__ import annotations
 
-from leanadam.gradients.offload import OffloadingStepper
-from leanadam.gradients.release import ReleasingStepper
-from leanadam.stepper import Stepper
+from leanadam.gradients.keep import GradientSource, GradOf, refuse_capture, refuse_gradient
+from leanadam.gradients.offload import Offload
+from leanadam.gradients.release import Release
 
-STEPPERS: dict[str, type[Stepper]] = {"keep": Stepper, "offload": OffloadingStepper, "release": ReleasingStepper}
+SOURCES: dict[str, type[GradientSource]] = {"keep": GradientSource, "offload": Offload, "release": Release}
+
+__all__ = ["SOURCES", "GradOf", "GradientSource", "refuse_capture", "refuse_gradient"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from leanadam import hooks
+from leanadam.gradients import hooks
 
 
 @functools.cache
@@ -34,6 +34,6 @@ def _make_way(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if taken := [param for param in params if param in stepper.taken()]:
             stepper.forget_taken(taken)
             raise RuntimeError(
-                f"Another optimizer, with gradients='{stepper.settings.gradients}', has taken this step's gradients. "
+                f"Another optimizer, with gradients='{stepper.settings['gradients']}', has taken these gradients. "
                 "It now takes no more, so run this again. To avoid that, delete it, or its trainer, first."
             )

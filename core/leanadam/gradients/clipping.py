@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
-from leanadam import hooks
-from leanadam.callers import frames_of
-from leanadam.sharding import is_distributed
+from leanadam.gradients import hooks
+from leanadam.state.callers import frames_of
+from leanadam.tensors.shards import is_distributed
 
 _INNER = "_clip_grads_with_norm_"
 _REMEDY = "use optimizer.clip_grad_norm_(), or max_grad_norm"
@@ -90,7 +90,7 @@ def _takers_of(params: list[Tensor]) -> list[Any]:
 def _clip(steppers: list[Any], params: list[Tensor], max_norm: float, norm_type: float) -> float:
     if norm_type != 2 or not all(set(stepper.taken()) <= set(params) for stepper in steppers):
         raise RuntimeError(f"Gradients that leanadam has taken are clipped all together, by their 2-norm: {_REMEDY}.")
-    norms = [stepper.clip_next_step(stepper.groups, max_norm) for stepper in steppers]
+    norms = [stepper.clip_next_step(max_norm) for stepper in steppers]
     others = torch.nn.utils.get_total_norm([param.grad for param in params if param.grad is not None])
     total = math.hypot(*norms, float(others.full_tensor() if is_distributed(others) else others))
     for stepper in steppers:

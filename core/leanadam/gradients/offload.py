@@ -3,42 +3,40 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from leanadam.formats.stored import Stored
 from leanadam.gradients.sums import HostSums
-from leanadam.gradients.taking import TakingStepper
-from leanadam.placement import Need
-from leanadam.roster import Groups
-from leanadam.settings import StepSettings
-from leanadam.sharding import local
-from leanadam.slots import Member, State
-from leanadam.subclasses import plain
+from leanadam.gradients.taking import Taking
+from leanadam.options.groups import GroupOptions, Member
+from leanadam.tensors.shards import local
+from leanadam.tensors.subclasses import plain
 
 
-class OffloadingStepper(TakingStepper):
-    def __init__(self, settings: StepSettings) -> None:
-        super().__init__(settings)
-        self._sums = HostSums(settings.sum_dtype, settings.placement.buffer_bytes, self.placement.traffic)
-        self._grad_of = self._sums.current.get
-        self.slots.grad_dtype = settings.sum_dtype
+class Offload(Taking):
+    def __init__(self, stepper: Any) -> None:
+        super().__init__(stepper)
+        dtype = torch.float32 if self.settings["accumulate_in"] == "fp32" else torch.bfloat16
+        self._placement = stepper.placement
+        self._sums = HostSums(dtype, self.settings["buffer_bytes"], self._placement.traffic)
+        self.grad_of = self._sums.current.get
 
     def taken(self) -> Collection[Tensor]:
         return self._sums.current
 
-    def clip_next_step(self, groups: Groups, max_norm: float) -> float:
-        self._gather(groups, self._state)
-        return super().clip_next_step(groups, max_norm)
+    def gather(self, optimizer: torch.optim.Optimizer) -> None:
+        super().gather(optimizer)
+        self._sums.finish()
 
-    def step(self, groups: Groups, state: State) -> None:
-        self._gather(groups, state)
-        super().step(groups, state)
-        self.placement.traffic.to_device_bytes += sum(
+    def end_step(self, options: Mapping[int, GroupOptions]) -> None:
+        self._placement.traffic.to_device_bytes += sum(
             sums.nbytes
             for param, sums in self._sums.current.items()
-            if self.placement.updates_on(param.device).type != "cpu"
+            if self._placement.updates_on(param.device).type != "cpu"
         )
         self._sums.current.clear()
 
@@ -47,26 +45,21 @@ class OffloadingStepper(TakingStepper):
         for param in params:
             del self._sums.current[param]
         if not self._sums.current:
-            self._pending_clip = None
+            self._stepper.clipping.forget()
 
-    def gradient_bytes(self) -> int:
+    def nbytes(self) -> int:
         return self._sums.nbytes()
 
-    def forecast_gradient_bytes(self, needs: Sequence[Need]) -> int:
+    def forecast_bytes(self, states: Sequence[Stored]) -> int:
         sizes = defaultdict(list)
-        for need in needs:
-            sizes[need.device].append(need.layout.size * need.dtype.itemsize)
-        sums = sum(need.layout.size * self._sums.dtype_for(need.dtype).itemsize for need in needs)
+        for state in states:
+            sizes[state.device].append(state.layout.size * state.dtype.itemsize)
+        sums = sum(state.layout.size * self._sums.dtype_for(state.dtype).itemsize for state in states)
         return sums + sum(self._sums.ring_bytes(each) for device, each in sizes.items() if device.type != "cpu")
-
-    def _gather(self, groups: Groups, state: State) -> None:
-        self.watch(groups, state)
-        self.take_the_rest()
-        self._sums.finish()
 
     def _prepare(self, trainable: Sequence[Member]) -> None:
         shards = {member.param: local(member.param) for member in trainable}
-        self._sums.allocate(shards, go_back=self.placement.updates_on(torch.device("meta")).type != "cpu")
+        self._sums.allocate(shards, go_back=self._placement.updates_on(torch.device("meta")).type != "cpu")
 
     def _take(self, member: Member, grad: Tensor) -> None:
         grad = plain(local(grad, like=member.param))

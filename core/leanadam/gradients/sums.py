@@ -12,8 +12,8 @@ from torch import Tensor
 from leanadam.placement.device import Lane, Traffic
 from leanadam.placement.host_memory import pinned, require_host_memory
 from leanadam.placement.ring import DEPTH, Buffer, Ring, host_capacity, power_of_two
-from leanadam.stored import TILE
-from leanadam.strided import copy_from_range, read_range
+from leanadam.tensors.layout import TILE
+from leanadam.tensors.ranges import copy_from_range, read_range
 
 
 class _Leaving(NamedTuple):

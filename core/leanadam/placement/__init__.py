@@ -5,10 +5,10 @@ from __future__ import annotations
 from leanadam.placement.device import Traffic
 from leanadam.placement.disk import Disk
 from leanadam.placement.host import Host
-from leanadam.placement.resident import Need, Placement
-from leanadam.placement.settings import PlacementName, Settings
+from leanadam.placement.resident import Placement
 from leanadam.placement.swap import Swap
+from leanadam.placement.updater import Updater
 
 PLACEMENTS = {"device": Placement, "swap": Swap, "cpu": Host, "disk": Disk}
 
-__all__ = ["PLACEMENTS", "Need", "Placement", "PlacementName", "Settings", "Traffic"]
+__all__ = ["PLACEMENTS", "Placement", "Traffic", "Updater"]

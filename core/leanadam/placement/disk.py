@@ -1,37 +1,30 @@
-"""State rests in files, and is updated on the host.
-
-The files are mapped, so state is ordinary tensors to checkpoints and backends. They have no names, so no two optimizers
-can share one, and the system removes each when its last tensor goes, even if the process is killed.
-"""
+"""State rests in a file, and is updated on the host. The file is mapped, so the state is ordinary tensors."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import itertools
 import mmap
 import os
-import shutil
 import sys
-import tempfile
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanadam.backends import Backend, Work
-from leanadam.choices import readable_size
-from leanadam.layout import TensorSpec, Tile
+from leanadam.backends import Work
+from leanadam.formats.coding import Coding
+from leanadam.formats.stored import Stored
+from leanadam.options.checks import readable_size
+from leanadam.options.keywords import Settings
 from leanadam.placement.host import Host
-from leanadam.placement.host_memory import Pool, aligned, carve
-from leanadam.placement.resident import Need, update_tile
+from leanadam.placement.host_memory import Pool
+from leanadam.placement.mapped_file import MappedFile
 from leanadam.placement.ring import plan_loads
-from leanadam.placement.settings import Settings
-from leanadam.plans import Plan
-from leanadam.stored import Stored
+from leanadam.placement.updater import Updater
+from leanadam.tensors.layout import Tile
+from leanadam.tensors.specs import TensorSpec
 from leanadam.weights import STOCHASTIC, WeightMode
 
 _WINDOW = 32 * 2**20  # of state in memory at a time
@@ -45,81 +38,59 @@ class Disk(Host):
         super().__init__(settings)
         if sys.platform == "win32":
             raise RuntimeError("placement='disk' is not supported on Windows: use placement='cpu'.")
-        self._folder = Path(os.path.expandvars(settings.offload_dir or "")).expanduser().absolute()
+        self._folder = Path(os.path.expandvars(settings["offload_dir"] or "")).expanduser().absolute()
         self._pool = Pool()
-        self._addresses: weakref.WeakKeyDictionary[mmap.mmap, range] = weakref.WeakKeyDictionary()
+        self._file: MappedFile | None = None
 
-    def refuse(self, plan: Plan) -> None:
-        if plan.paged:
+    def refuse(self, coding: Coding) -> None:
+        if coding.resized:
             raise ValueError("placement='disk' can't hold lossless state, whose size changes: use 'fp32' or 'bf16'")
 
     def tier(self, spec: TensorSpec, device: torch.device) -> str:
         return "disk"
 
-    def reserve(self, needs: Sequence[Need]) -> None:
-        sizes = [spec.nbytes(need.layout) for need in needs if need.layout.size for spec in need.plan.specs]
-        if sizes:
-            memory = self._map_new_file(sum(map(aligned, sizes)))
-            pieces = carve(memory, sizes)
-            self._addresses[memory] = range(pieces[0].data_ptr(), pieces[0].data_ptr() + len(memory))
-            self._pool.fill(pieces)
+    def claim(self) -> None:
+        if self._file:
+            self._file.claim()
+
+    def reserve(self, states: Sequence[Stored]) -> None:
+        sizes = [spec.nbytes(state.layout) for state in states if state.layout.size for spec in state.coding.specs]
+        try:
+            if sizes:
+                self._file = self._file or MappedFile(self._folder)
+                self._pool.fill(self._file.take(sizes))
+        except OSError as error:
+            raise OSError(
+                f"Can't put {readable_size(sum(sizes))} of optimizer state in {self._folder}: "
+                f"{error.strerror or error}. Give another offload_dir, or use a smaller `state`."
+            ) from error
+        if self._file:
+            self._file.announce_write()  # of state that is about to be loaded or converted
 
     def holds(self, tensor: Tensor, spec: TensorSpec, device: torch.device) -> bool:
         return super().holds(tensor, spec, device) and self._pool.owns(tensor)
 
-    def _zeros(self, spec: TensorSpec, need: Need) -> Any:
-        if not need.layout.size:
-            return super()._zeros(spec, need)
-        return self._pool.take(spec, spec.shape(need.layout), spec.nbytes(need.layout))
+    def _zeros(self, spec: TensorSpec, state: Stored) -> Any:
+        if not state.layout.size:
+            return super()._zeros(spec, state)
+        return self._pool.take(spec, spec.shape(state.layout), spec.nbytes(state.layout))
 
-    def _update_on_host(self, backend: Backend, batch: Iterable[Work]) -> None:
-        works = list(batch)
+    def _update_on_host(self, updater: Updater, works: Sequence[Work], repeats: bool) -> None:
+        if self._file is None:  # every tensor is empty
+            return
+        self._file.announce_write()
         states = [work.state for work in works]
 
         def size_of(index: int, tile: Tile) -> int:
-            return sum(spec.tile_bytes(tile) for spec in states[index].plan.specs)
+            return sum(spec.tile_bytes(tile) for spec in states[index].coding.specs)
 
-        loads = [
-            load.pieces
-            for load in plan_loads([state.layout for state in states], _WINDOW, size_of, most_elements=2**22)
-        ]
+        layouts = [state.layout for state in states]
+        loads = [load.pieces for load in plan_loads(layouts, _WINDOW, size_of, most_elements=2**22)]
         for number, pieces in enumerate(loads):
             for index, tile in itertools.chain(*loads[number + _READ_AHEAD * bool(number) : number + _READ_AHEAD + 1]):
-                self._advise(states[index].cut(tile), mmap.MADV_WILLNEED)
-            for index, tile in pieces:
-                part = states[index].cut(tile)
-                update_tile(backend, works[index], tile, part)
-                self._advise(part, mmap.MADV_DONTNEED)  # the system writes it back in its own time, and nothing is lost
-
-    def _advise(self, part: Stored, advice: int) -> None:
-        for tensor in part.tensors.values():
-            # Dropping pages of anything but our files would erase them.
-            if any(tensor.data_ptr() in addresses for addresses in self._addresses.values()):
-                start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-                length = tensor.data_ptr() + tensor.nbytes - start
-                # `mmap.madvise` would hold the GIL through the reads that it starts.
-                _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
-
-    def _map_new_file(self, size: int) -> mmap.mmap:
-        """Takes all its space now: a mapped page that the disk can't hold later would kill the process mid-step."""
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if size > (free := shutil.disk_usage(self._folder).free):
-                raise OSError(f"only {readable_size(free)} is free")
-            with tempfile.TemporaryFile(dir=self._folder, prefix="leanadam-") as file:
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(file.fileno(), 0, size)
-                else:
-                    file.writelines(bytes(min(_WINDOW, size - start)) for start in range(0, size, _WINDOW))
-                    file.flush()
-                return mmap.mmap(file.fileno(), size)
-        except OSError as error:
-            raise OSError(
-                f"Can't put {readable_size(size)} of optimizer state in {self._folder}: {error.strerror or error}. "
-                "Give another offload_dir, or use a smaller `state`."
-            ) from error
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+                for tensor in states[index].cut(tile).all_tensors():
+                    self._file.advise(tensor, mmap.MADV_WILLNEED)
+            parts = [(works[index], tile, states[index].cut(tile)) for index, tile in pieces]
+            updater.update_tiles(parts)
+            for tensor in (tensor for *_, part in parts for tensor in part.all_tensors()):
+                self._file.advise(tensor, mmap.MADV_DONTNEED)  # the system writes it back in its own time

@@ -5,18 +5,21 @@ The weights come at every step, since a copy kept on the host would revert chang
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from leanadam.backends import Backend, Work
-from leanadam.layout import Layout, TensorSpec, Tile
+from leanadam.backends import Work
+from leanadam.formats.stored import Stored
+from leanadam.options.keywords import Settings
 from leanadam.placement.host_memory import pinned, require_host_memory
-from leanadam.placement.resident import CPU, Need, Placement, update_in_place
+from leanadam.placement.resident import CPU, Placement
 from leanadam.placement.ring import Buffer, Load, Ring, buffer_sizes, host_capacity, plan_loads, power_of_two
-from leanadam.placement.settings import Settings
-from leanadam.strided import copy_from_range, copy_to_range, read_range
+from leanadam.placement.updater import Updater
+from leanadam.tensors.layout import Layout, Tile
+from leanadam.tensors.ranges import copy_from_range, copy_to_range, read_range
+from leanadam.tensors.specs import TensorSpec
 from leanadam.weights import EXACT, WeightMode
 
 
@@ -33,14 +36,13 @@ class Host(Placement):
     def updates_on(self, device: torch.device) -> torch.device:
         return CPU
 
-    def reserve(self, needs: Sequence[Need]) -> None:
-        require_host_memory(sum(spec.nbytes(need.layout) for need in needs for spec in need.plan.specs))
+    def reserve(self, states: Sequence[Stored]) -> None:
+        require_host_memory(sum(spec.nbytes(state.layout) for state in states for spec in state.coding.specs))
 
-    def update(self, backend: Backend, device: torch.device, batch: Iterable[Work]) -> None:
+    def update(self, updater: Updater, device: torch.device, works: Sequence[Work]) -> None:
         if device.type == "cpu":
-            self._update_on_host(backend, batch)
+            self._update_on_host(updater, works, repeats=True)
             return
-        works = list(batch)
         widths = [sum(each.itemsize for each in (work.weights, work.grad) if not each.is_cpu) for work in works]
         loads = self._loads([work.state.layout for work in works], widths)
         ring = self._ring(device, loads)
@@ -51,8 +53,10 @@ class Host(Placement):
                     _fetch(ring, ring[number + 1], loads[number + 1], works)
                 if number >= 0:
                     ring.device.host_wait_for(ring[number].arrived)
-                    self._update_on_host(backend, ring[number].contents)
-                    _send_back(ring, ring[number], loads[number], works)
+                    try:
+                        self._update_on_host(updater, ring[number].contents, repeats=False)
+                    finally:
+                        _send_back(ring, ring[number], loads[number], works)
         finally:
             ring.drain()
             for buffer in ring.buffers:
@@ -61,22 +65,22 @@ class Host(Placement):
     def buffer_bytes(self) -> dict[str, int]:
         return {"host": sum(ring.size for ring in self._rings.values())}
 
-    def forecast_buffer_bytes(self, batches: Sequence[Sequence[Need]], moves_gradients: bool) -> dict[str, int]:
+    def forecast_buffer_bytes(self, batches: Sequence[Sequence[Stored]], moves_gradients: bool) -> dict[str, int]:
         loads = [
             self._loads(
-                [need.layout for need in needs], [need.dtype.itemsize * (1 + moves_gradients) for need in needs]
+                [each.layout for each in states], [each.dtype.itemsize * (1 + moves_gradients) for each in states]
             )
-            for needs in batches
+            for states in batches
         ]
         return {"host": sum(map(power_of_two, buffer_sizes(loads)))}
 
     def _loads(self, layouts: Sequence[Layout], widths: Sequence[int]) -> list[Load]:
         """`widths` are the bytes that come over for each element."""
-        capacity = host_capacity(self._settings.buffer_bytes)
+        capacity = host_capacity(self._settings["buffer_bytes"])
         return list(plan_loads(layouts, capacity, lambda index, tile: tile.size * widths[index]))
 
-    def _update_on_host(self, backend: Backend, batch: Iterable[Work]) -> None:
-        update_in_place(backend, batch)
+    def _update_on_host(self, updater: Updater, works: Sequence[Work], repeats: bool) -> None:
+        updater.update(works, repeats)
 
     def _ring(self, device: torch.device, loads: Sequence[Load]) -> Ring:
         if device not in self._rings:
@@ -105,14 +109,13 @@ def _fetch(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> Non
         for index, tile in load.pieces:
             work = works[index]
             weights, grad = fetched(work.weights, tile), fetched(work.grad, tile)
-            buffer.contents.append(Work(weights, grad, work.state.cut(tile), work.coefficients))
+            buffer.contents.append(Work(weights, grad, work.state.cut(tile), work.row))
     buffer.arrived = ring.device.download.mark()
 
 
 def _send_back(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
     with ring.device.upload.running():
         for (index, tile), part in zip(load.pieces, buffer.contents, strict=True):
-            if part.coefficients.moves_weights:
-                copy_to_range(works[index].weights, tile.start, part.weights, ring.device.has_streams)
-                ring.device.traffic.to_device_bytes += part.weights.nbytes
+            copy_to_range(works[index].weights, tile.start, part.weights, ring.device.has_streams)
+            ring.device.traffic.to_device_bytes += part.weights.nbytes
     buffer.left = ring.device.upload.mark()

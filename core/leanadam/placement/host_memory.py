@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.choices import readable_size
-from leanadam.layout import TensorSpec, ceil_div
+from leanadam.options.checks import readable_size
 from leanadam.placement.device import Device
+from leanadam.tensors.layout import ceil_div
+from leanadam.tensors.specs import TensorSpec
 
 ALIGNMENT = 256
 _MOST_WASTE = 0.05

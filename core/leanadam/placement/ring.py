@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanadam.layout import Layout, Tile
 from leanadam.placement.device import Device, Traffic
 from leanadam.placement.host_memory import ALIGNMENT, aligned
-from leanadam.placement.settings import DEFAULT_BUFFER_BYTES
+from leanadam.tensors.layout import Layout, Tile
+
+DEFAULT_BUFFER_BYTES = 256 * 2**20
 
 DEPTH = 3
 """One buffer arriving, one being updated and one leaving."""

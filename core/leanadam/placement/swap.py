@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanadam.backends import Backend, Work
-from leanadam.layout import Per, TensorSpec, Tile
+from leanadam.backends import Work
+from leanadam.formats.coding import Coding
+from leanadam.formats.stored import Stored
+from leanadam.options.keywords import Settings
 from leanadam.placement.host_memory import Pool, pinned, require_host_memory
-from leanadam.placement.resident import Need, Placement, copy_limit, update_in_place, update_tile
-from leanadam.placement.ring import DEPTH, Buffer, Load, Ring, buffer_sizes, plan_loads
-from leanadam.placement.settings import DEFAULT_BUFFER_BYTES, Settings
-from leanadam.plans import Plan
-from leanadam.stored import Stored, tensors_in
+from leanadam.placement.resident import Placement
+from leanadam.placement.ring import DEFAULT_BUFFER_BYTES, DEPTH, Buffer, Load, Ring, buffer_sizes, plan_loads
+from leanadam.placement.updater import Updater
+from leanadam.tensors.layout import Tile
+from leanadam.tensors.specs import TensorSpec
 
 _SCRATCH_BYTES = 32 * 2**20  # the share of the budget that is left to the backend
 
@@ -28,25 +30,27 @@ class Swap(Placement):
         self._prefetched: dict[torch.device, list[object]] = {}
 
     def tier(self, spec: TensorSpec, device: torch.device) -> str:
-        leaves = not spec.moments or any(name in (self._settings.state_keys or ()) for name in spec.moments)
+        keys = self._settings["state_keys"]
+        leaves = keys is None or not spec.moments or any(name in keys for name in spec.moments)
         return "host" if leaves else super().tier(spec, device)
 
-    def reserve(self, needs: Sequence[Need]) -> None:
+    def reserve(self, states: Sequence[Stored]) -> None:
         self.evict()
-        tensors = [(spec, need) for need in needs for spec in need.plan.specs if self.tier(spec, need.device) == "host"]
-        require_host_memory(sum(spec.nbytes(need.layout) for spec, need in tensors))
-        to_pin = [(spec.nbytes(need.layout), need.device) for spec, need in tensors if self._pins(spec, need)]
+        tensors = [
+            (spec, each) for each in states for spec in each.coding.specs if self.tier(spec, each.device) == "host"
+        ]
+        require_host_memory(sum(spec.nbytes(state.layout) for spec, state in tensors))
+        to_pin = [(spec.nbytes(state.layout), state.device) for spec, state in tensors if self._pins(spec, state)]
         self._pool.fill(pinned([size for size, _ in to_pin], self._ring(to_pin[0][1]).device) if to_pin else [])
 
     def holds(self, tensor: Tensor, spec: TensorSpec, device: torch.device) -> bool:
-        pooled = self._travels(spec, device) and spec.per is not Per.PAGE
+        pooled = self._travels(spec, device) and not spec.resizes
         return super().holds(tensor, spec, device) and (not pooled or self._pool.owns(tensor))
 
-    def update(self, backend: Backend, device: torch.device, batch: Iterable[Work]) -> None:
+    def update(self, updater: Updater, device: torch.device, works: Sequence[Work]) -> None:
         if device.type == "cpu":
-            update_in_place(backend, batch)
+            super().update(updater, device, works)
             return
-        works = list(batch)
         states, ring = [work.state for work in works], self._ring(device)
         compute = ring.device.compute()
         try:
@@ -56,9 +60,12 @@ class Swap(Placement):
                 if DEPTH <= number + 1 < len(loads):
                     self._upload(ring, ring[number + 1], loads[number + 1], states)
                 compute.wait_for(ring[number].arrived)
-                _update_load(backend, works, load, ring[number])
-                ring.device.download.wait_for(compute.mark())
-                self._download(ring, ring[number])
+                try:
+                    pairs = zip(load.pieces, ring[number].contents, strict=True)
+                    updater.update_tiles([(works[index], tile, visitor) for (index, tile), (_, visitor) in pairs])
+                finally:
+                    ring.device.download.wait_for(compute.mark())
+                    self._download(ring, ring[number])
         finally:
             ring.drain()
             self._prefetched.pop(device, None)
@@ -78,7 +85,7 @@ class Swap(Placement):
     def buffer_bytes(self) -> dict[str, int]:
         return {"device": sum(ring.size for ring in self._rings.values())}
 
-    def forecast_buffer_bytes(self, batches: Sequence[Sequence[Need]], moves_gradients: bool) -> dict[str, int]:
+    def forecast_buffer_bytes(self, batches: Sequence[Sequence[Stored]], moves_gradients: bool) -> dict[str, int]:
         return {
             "device": sum(buffer_sizes([self._loads(each, each[0].device, self._capacity(None)) for each in batches]))
         }
@@ -86,28 +93,26 @@ class Swap(Placement):
     def _travels(self, spec: TensorSpec, device: torch.device) -> bool:
         return device.type != "cpu" and self.tier(spec, device) == "host"
 
-    def _pins(self, spec: TensorSpec, need: Need) -> bool:
-        """Pages are not pinned, since they are replaced at every step."""
-        return self._travels(spec, need.device) and spec.per is not Per.PAGE and need.layout.size > 0
+    def _pins(self, spec: TensorSpec, state: Stored) -> bool:
+        """What is replaced at every step is not pinned."""
+        return self._travels(spec, state.device) and not spec.resizes and state.layout.size > 0
 
-    def _zeros(self, spec: TensorSpec, need: Need) -> Any:
-        if self._pins(spec, need):
-            return self._pool.take(spec, spec.shape(need.layout), spec.nbytes(need.layout))
-        return super()._zeros(spec, need)
+    def _zeros(self, spec: TensorSpec, state: Stored) -> Any:
+        if self._pins(spec, state):
+            return self._pool.take(spec, spec.shape(state.layout), spec.nbytes(state.layout))
+        return super()._zeros(spec, state)
 
     def _ring(self, device: torch.device) -> Ring:
         if device not in self._rings:
             self._rings[device] = Ring(device, self.traffic)
         return self._rings[device]
 
-    def _travelling(self, plan: Plan, device: torch.device) -> list[TensorSpec]:
-        return [spec for spec in plan.specs if self._travels(spec, device)]
+    def _travelling(self, coding: Coding, device: torch.device) -> list[TensorSpec]:
+        return [spec for spec in coding.specs if self._travels(spec, device)]
 
-    def _loads(self, states: Sequence[Stored | Need], device: torch.device, capacity: int) -> list[Load]:
+    def _loads(self, states: Sequence[Stored], device: torch.device, capacity: int) -> list[Load]:
         def size_of(index: int, tile: Tile) -> int:
-            # The new pages exist beside the old ones.
-            specs = self._travelling(states[index].plan, device)
-            return sum(spec.tile_bytes(tile) * (2 if spec.per is Per.PAGE else 1) for spec in specs)
+            return sum(spec.tile_bytes(tile) for spec in self._travelling(states[index].coding, device))
 
         return list(plan_loads([state.layout for state in states], capacity, size_of))
 
@@ -118,11 +123,10 @@ class Swap(Placement):
         loads = self._loads(states, ring.device.device, ring.capacity)
         # In-place writes, by a checkpoint loader for one, show in a tensor's version.
         identity: list[object] = [
-            (tile, id(tensor), tensor.is_inference() or tensor._version)
+            (tile, states[index].seed, states[index].stream, id(tensor), tensor.is_inference() or tensor._version)
             for load in loads[:DEPTH]
             for index, tile in load.pieces
-            for spec in states[index].plan.specs
-            for tensor in tensors_in(states[index].tensors[spec.name])
+            for tensor in states[index].all_tensors()
         ]
         shortfall = ring.shortfall(loads)
         if identity == self._prefetched.get(ring.device.device) and not shortfall:
@@ -142,9 +146,9 @@ class Swap(Placement):
 
     def _capacity(self, free: int | None) -> int:
         """Of one buffer."""
-        budget = self._settings.buffer_bytes or DEFAULT_BUFFER_BYTES
+        budget = self._settings["buffer_bytes"] or DEFAULT_BUFFER_BYTES
         if free is not None:
-            budget = min(budget, int(free * self._settings.mem_fraction_static))
+            budget = min(budget, int(free * self._settings["mem_fraction_static"]))
         return max(budget - _SCRATCH_BYTES, budget // 2) // DEPTH
 
     def _upload(self, ring: Ring, buffer: Buffer, load: Load, states: Sequence[Stored]) -> None:
@@ -159,35 +163,15 @@ class Swap(Placement):
             for index, tile in load.pieces:
                 home = states[index].cut(tile)
                 tensors = dict(home.tensors)
-                for spec in self._travelling(home.plan, ring.device.device):
-                    value = tensors[spec.name]
-                    tensors[spec.name] = [*map(visiting, value)] if spec.per is Per.PAGE else visiting(value)
+                for spec in self._travelling(home.coding, ring.device.device):
+                    tensors[spec.name] = spec.map(visiting, tensors[spec.name])
                 buffer.contents.append((home, home._replace(tensors=tensors)))
         buffer.arrived = ring.device.upload.mark()
 
     def _download(self, ring: Ring, buffer: Buffer) -> None:
         with ring.device.download.running():
             for home, visitor in buffer.contents:
-                for spec in self._travelling(home.plan, ring.device.device):
-                    resting, updated = home.tensors[spec.name], visitor.tensors[spec.name]
-                    self.traffic.to_host_bytes += sum(tensor.nbytes for tensor in tensors_in(updated))
-                    if spec.per is Per.PAGE:
-                        for number, page in enumerate(updated):
-                            resting[number] = page.cpu()  # blocks, so the device's page can be freed at any time
-                    else:
-                        resting.copy_(updated, non_blocking=ring.device.has_streams)
+                for spec in self._travelling(home.coding, ring.device.device):
+                    self.traffic.to_host_bytes += sum(each.nbytes for each in spec.tensors(visitor.tensors[spec.name]))
+                    spec.assign(home.tensors[spec.name], visitor.tensors[spec.name], ring.device.has_streams)
         buffer.left = ring.device.download.mark()
-
-
-def _update_load(backend: Backend, works: Sequence[Work], load: Load, buffer: Buffer) -> None:
-    contiguous = []
-    for (index, tile), (_, visitor) in zip(load.pieces, buffer.contents, strict=True):
-        work = works[index]
-        visitor = visitor._replace(seed=work.state.seed, step=work.state.step)  # a prefetch may have seen other values
-        if work.weights.is_contiguous() and work.grad.is_contiguous():
-            contiguous.append(work.cut(tile, visitor))
-            continue
-        for part in visitor.tiles(copy_limit()):
-            in_whole = part._replace(start=tile.start + part.start, stop=tile.start + part.stop)
-            update_tile(backend, work, in_whole, visitor.cut(part))
-    update_in_place(backend, contiguous)

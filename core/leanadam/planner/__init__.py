@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanadam.choices import integer
-from leanadam.parsing import parse_size
+from leanadam.options.checks import integer
+from leanadam.options.text import parse_size
 from leanadam.planner.estimates import CONFIGURATIONS, Job, estimate
 from leanadam.planner.models import Model
 from leanadam.planner.report import PlanReport

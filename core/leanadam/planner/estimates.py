@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from leanadam.config import AdamWConfig
-from leanadam.memory import bytes_by_tier
-from leanadam.options import read_group
-from leanadam.placement import Need
+from leanadam.checkpoint.entries import read_if_saved
+from leanadam.formats.coding import choose_coding
+from leanadam.formats.stored import Stored
+from leanadam.options.groups import completed, read_group
+from leanadam.options.settings import read_settings
 from leanadam.planner.models import Model, Weight
 from leanadam.planner.report import Estimate
-from leanadam.plans import make_plan
+from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes
+from leanadam.step.stepper import Stepper
+from leanadam.tensors.shards import Shard
 
 _GPU = torch.device("cuda")
 _RUNTIME_DEVICE_BYTES, _RUNTIME_HOST_BYTES = 10**9, 4 * 10**9  # of a process, before it holds any tensor
@@ -81,16 +84,16 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
 
 def optimizer_bytes(weights: tuple[Weight, ...], ranks: int, options: dict[str, str]) -> Counter[str]:
     """By tier, as the first rank's `memory()` will give them."""
-    optimizer = AdamWConfig.parse(options).build([{"params": []}], backend="torch", cpu_threads=1)
-    stepper, storage = optimizer._stepper, read_group(optimizer.defaults).storage
-    needs = []
+    stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
+    storage, states = read_group(completed({}, options)).storage, []
     for weight in (weight for weight in weights if weight.trains):
-        plan = make_plan(storage, weight.shape, weight.dtype, stepper.placement.automatic_weights)
-        needs.append(Need(plan, plan.layout(weight.shape, weight.on_first_of(ranks).shape), _GPU, weight.dtype))
-    tiers = stepper.forecast_buffer_bytes(needs)
-    tiers["host"] += stepper.forecast_gradient_bytes(needs)
-    for need in needs:
-        tiers.update(bytes_by_tier(need, stepper.placement))
+        coding = choose_coding(storage, weight.shape, weight.dtype, stepper.placement.automatic_weights)
+        shard = Shard.whole(weight.shape)._replace(local_shape=weight.on_first_of(ranks).shape)
+        states.append(Stored.empty(coding, shard, _GPU, weight.dtype))
+    tiers = forecast_buffer_bytes(stepper, states)
+    tiers["host"] += stepper.gradients.forecast_bytes(states)
+    for state in states:
+        tiers.update(bytes_by_tier(state, stepper.placement))
     return tiers
 
 

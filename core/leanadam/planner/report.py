@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from leanadam.choices import readable_size
+from leanadam.options.checks import readable_size
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from leanadam import floats
 from leanadam.backends.triton.launch import INTERPRETED
+from leanadam.tensors import floats
 
 ONE = tl.constexpr(floats.ONE)
 INFINITY = tl.constexpr(floats.INFINITY)

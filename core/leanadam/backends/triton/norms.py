@@ -11,7 +11,7 @@ from torch import Tensor
 from leanadam.backends.triton import tiles
 from leanadam.backends.triton.launch import INTERPRETED, Kernel, Row, find_row, launch, row
 from leanadam.backends.triton.work import ALIGNMENT, DTYPES
-from leanadam.layout import ceil_div
+from leanadam.tensors.layout import ceil_div
 
 _PROGRAM = tl.constexpr(2**16)
 _TILE = tl.constexpr(2**14 if INTERPRETED else 2**11)

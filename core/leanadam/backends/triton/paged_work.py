@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leanadam.backends.base import Work
+from leanadam.backends.base import Scalars, Work
 from leanadam.backends.triton import pages, work
 from leanadam.backends.triton.launch import INTERPRETED, Kernel, launch, row
-from leanadam.formats.lossless import PAGE
-from leanadam.layout import CHUNK, HEADER_BYTES, ceil_div
+from leanadam.formats.lossless.codec import CHUNK, HEADER_BYTES
+from leanadam.formats.lossless.pages import PAGE
+from leanadam.tensors.layout import ceil_div
 
 MOST_ELEMENTS = 2**22
 """At a time. Scratch takes up to three bytes for each, and so do old pages beside the new ones."""
@@ -30,20 +31,22 @@ def rehearse(device: torch.device) -> None:
     unpack(pack(symbols), symbols)
 
 
-def run(batch: Sequence[Work]) -> None:
+def run(batch: Sequence[Work], scalars: Scalars) -> None:
     """The batch is on one device."""
     unpacked = [
-        each.state._replace(tensors={**each.state.tensors, **{name: _scratch(each) for name in each.state.plan.paged}})
+        each.state._replace(
+            tensors={**each.state.tensors, **{name: _scratch(each) for name in each.state.coding.resized}}
+        )
         for each in batch
     ]
     homes, symbols = [], []
     for each, state in zip(batch, unpacked, strict=True):
-        for name in state.plan.paged:
+        for name in state.coding.resized:
             for number, part in enumerate(state.tensors[name].split(PAGE)):
                 homes.append((each.state.tensors[name], number))
                 symbols.append(part)
     unpack([home[number] for home, number in homes], symbols)
-    work.run([each._replace(state=state) for each, state in zip(batch, unpacked, strict=True)])
+    work.run([each._replace(state=state) for each, state in zip(batch, unpacked, strict=True)], scalars)
     for (home, number), page in zip(homes, pack(symbols), strict=True):
         home[number] = page
 

@@ -3,13 +3,12 @@
 import triton
 import triton.language as tl
 
-from leanadam import rules
 from leanadam.backends.triton import formats, noise, tiles, weights
 from leanadam.backends.triton.floats import divide
 from leanadam.backends.triton.launch import find_row
 
 MOST_STATE_TENSORS = tl.constexpr(9)
-_LEAST_RMS = tl.constexpr(rules.LEAST_RMS)
+_LEAST_RMS = tl.constexpr(1e-3)
 
 
 @triton.jit

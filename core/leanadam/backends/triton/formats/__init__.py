@@ -10,7 +10,7 @@ from leanadam.backends.triton.formats import blocks, dense, lossless
 from leanadam.formats import FORMATS
 
 FP32, BF16, LOSSLESS, LOSSLESS_BF16 = (
-    tl.constexpr(FORMATS[name].id) for name in ("fp32", "bf16", "lossless", "lossless_bf16")
+    tl.constexpr(min(FORMATS[name].ids.values())) for name in ("fp32", "bf16", "lossless", "lossless_bf16")
 )
 
 

@@ -7,10 +7,10 @@ from leanadam.backends.triton import tiles
 from leanadam.backends.triton.floats import INFINITY, MAGNITUDE, ONE, divide, from_bits, reciprocal, to_bits
 from leanadam.backends.triton.formats import codings
 from leanadam.backends.triton.formats.codings import FP16, INT4, INT8
-from leanadam.formats import blocks
+from leanadam.formats import blocks, codecs
 
 _LEAST_PEAK, _GREATEST_PEAK, _LEAST_SCALE, _GREATEST_RATIO, _HEADROOM = map(
-    tl.constexpr, (blocks.LEAST_PEAK, blocks.GREATEST_PEAK, blocks.LEAST_SCALE, blocks.GREATEST_RATIO, blocks.HEADROOM)
+    tl.constexpr, (blocks.LEAST_PEAK, blocks.GREATEST_PEAK, blocks.LEAST_SCALE, blocks.GREATEST_RATIO, codecs.HEADROOM)
 )
 _GAP_BITS, _GAP_MASK = tl.constexpr(blocks.GAP_BITS), tl.constexpr((1 << blocks.GAP_BITS) - 1)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from leanadam.backends.triton.floats import ONE, decode_small, encode_small, from_bits, reciprocal
 from leanadam.formats import FORMATS
 
-INT8, INT4, FP8, FP16 = (tl.constexpr(FORMATS[name].id) for name in ("int8", "int4", "fp8", "fp16"))
+INT8, INT4, FP8, FP16 = (tl.constexpr(min(FORMATS[name].ids.values())) for name in ("int8", "int4", "fp8", "fp16"))
 
 _UNIT, _OCTAVE = tl.constexpr(1 << 24), tl.constexpr(1 << 23)
 _BASE = tl.constexpr(ONE.value - (30 << 23))

@@ -1,0 +1,107 @@
+"""Which format, weight mode and blocks a parameter gets."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from leanadam.formats.base import Format
+from leanadam.formats.buffers import Buffers, moment_names
+from leanadam.formats.dense import FP32, FP64
+from leanadam.tensors.layout import Layout
+from leanadam.tensors.specs import TensorSpec
+from leanadam.weights import SIXTEEN_BIT, WeightMode
+
+PARAMETER_DTYPES = (torch.float32, torch.float64, *SIXTEEN_BIT)
+SMALLEST_BLOCK, LARGEST_BLOCK = 32, 2048
+
+# Biases and norms are a sliver of a model and sensitive, so they keep fp32 state. A longer vector is a flattened model.
+_SMALLEST_TENSOR = 4096
+_SMALLEST_VECTOR = 2**20
+# Shorter rows would spend too much on scales.
+_SHORTEST_ROW = 64
+
+_shared_layout = cache(Layout)
+
+
+class Storage(NamedTuple):
+    """What a group asks for. `None` leaves the choice to the library."""
+
+    format: Format
+    weights: WeightMode | None
+    block_size: int | None
+    buffers: Buffers
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What one parameter gets. It follows from the global shape, and so is the same on any number of ranks."""
+
+    format: Format
+    weights: WeightMode
+    block_size: int
+    buffers: Buffers
+
+    @cached_property
+    def format_id(self) -> int:
+        return self.format.ids[type(self.buffers[0])]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Of the moments."""
+        return moment_names(self.buffers)
+
+    @property
+    def moment_dtype(self) -> torch.dtype:
+        """Of decoded moments."""
+        return torch.float64 if self.format is FP64 else torch.float32
+
+    @cached_property
+    def moment_specs(self) -> tuple[TensorSpec, ...]:
+        specs = self.format.specs(self.buffers)
+        if self.block_size == 1:  # there is nothing to pack in a block of one element
+            return tuple(TensorSpec(*astuple(spec)) for spec in specs)
+        return specs
+
+    @cached_property
+    def specs(self) -> tuple[TensorSpec, ...]:
+        return self.moment_specs + self.weights.specs
+
+    @cached_property
+    def resized(self) -> tuple[str, ...]:
+        """The names of the values whose size changes at each step."""
+        return tuple(spec.name for spec in self.specs if spec.resizes)
+
+    @cached_property
+    def has_scales(self) -> bool:
+        return any(spec.per_block and not spec.resizes for spec in self.format.specs(self.buffers))
+
+    @cached_property
+    def tensors_of(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        """Picks the declared values out of a mapping, in order."""
+        pick = operator.itemgetter(*(spec.name for spec in self.specs))
+        return pick if len(self.specs) > 1 else lambda tensors: (pick(tensors),)
+
+    def layout(self, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Layout:
+        by_row = self.has_scales and math.prod(shape[1:]) >= _SHORTEST_ROW
+        return _shared_layout(local_shape, self.block_size, by_row)
+
+
+@cache
+def choose_coding(storage: Storage, shape: tuple[int, ...], dtype: torch.dtype, automatic: WeightMode) -> Coding:
+    """`automatic` is the mode that `weights="auto"` stands for."""
+    state_format: Format
+    if dtype == torch.float64:
+        state_format = FP64
+    elif math.prod(shape) < (_SMALLEST_VECTOR if len(shape) == 1 else _SMALLEST_TENSOR):
+        state_format = FP32
+    else:
+        state_format = storage.format
+    weights = (storage.weights or automatic).serving(dtype)
+    return Coding(state_format, weights, state_format.block_size(storage.block_size), storage.buffers)

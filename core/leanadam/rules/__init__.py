@@ -1,0 +1,10 @@
+"""The maths of each optimizer. A rule knows nothing of bytes or devices."""
+
+from __future__ import annotations
+
+from leanadam.rules.adam import Adam, RmsScaled
+from leanadam.rules.base import Hyperparameters, Rule
+
+RULES: dict[str, Rule] = {rule.name: rule for rule in (Adam(), RmsScaled())}
+
+__all__ = ["RULES", "Hyperparameters", "Rule"]

@@ -1,0 +1,78 @@
+"""The one place that reads the call stack.
+
+Three engines need an optimizer to behave differently, and give it no argument or value to tell by. Programs that use
+them as they are would get wrong results in silence. Each function names the keyword that says the same explicitly.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_for_distributed_checkpoint() -> bool:
+    """It needs the same shapes from every run, sharded or not. The keyword is `state_dict(spread=True)`."""
+    return any(frames_of("torch.distributed.checkpoint"))
+
+
+def is_listed_for_distributed_checkpoint() -> bool:
+    """Whether it is what iterates over a live entry. From its flattened form, it restores only the keys listed there.
+
+    The other forms, which are what `flatten_optimizer_state_dict=False` gives, don't depend on this.
+    """
+    return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+
+
+def is_under_deepspeed() -> bool:
+    """It swaps the parameters for flat partitions, so that a norm would be of one. The keyword is `process_group`."""
+    return any(frames_of("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"))
+
+
+class ZeroWrapper:
+    """torch's ZeroRedundancyOptimizer or fairscale's OSS, which builds an optimizer for each rank's parameters.
+
+    Unaware of the other ranks, that optimizer would clip by one rank's norm. The keyword is `process_group`.
+    """
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = weakref.proxy(wrapper)
+        self._positions: dict[int, int] = {}
+        self.process_group: Any = vars(wrapper).get("process_group") or wrapper.group
+
+    @classmethod
+    def among_callers(cls) -> ZeroWrapper | None:
+        for frame in frames_of("torch.distributed.optim.zero_redundancy_optimizer", "fairscale.optim.oss"):
+            if isinstance(wrapper := frame.f_locals.get("self"), torch.optim.Optimizer):
+                return cls(wrapper)
+        return None
+
+    def without_keywords(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A group without the constructor's keywords, which the wrapper copies into every group."""
+        copied = self._wrapper.defaults
+        return {key: value for key, value in group.items() if key not in copied or copied[key] is not value}
+
+    def whole_group(self, number: int) -> list[Tensor]:
+        return list(self._wrapper.param_groups[number]["params"])
+
+    def position(self, param: Tensor) -> int:
+        """Among the parameters of all ranks."""
+        if id(param) not in self._positions:
+            params = (each for group in self._wrapper.param_groups for each in group["params"])
+            self._positions = {id(each): position for position, each in enumerate(params)}
+        return self._positions[id(param)]
+
+
+def frames_of(*packages: str) -> Iterator[FrameType]:
+    """The calls under way in these modules or packages, the innermost first."""
+    prefixes = tuple(f"{package}." for package in packages)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if f"{frame.f_globals.get('__name__')}.".startswith(prefixes):
+            yield frame
+        frame = frame.f_back

@@ -1,0 +1,37 @@
+"""The stream of random bits that new state gets.
+
+By the parameter's position alone, state that starts again would replay the same rounding, and many 16-bit weights
+would never move. So a sum of the weights' bit patterns is mixed in. It is the same on every replica, in every repeat of
+a run and under any sharding, and it changes as soon as a weight does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from leanadam.tensors.shards import local, sum_over_shards
+from leanadam.tensors.subclasses import plain
+
+_PATTERNS = {2: torch.int16, 4: torch.int32}
+
+
+def new_streams(params: Sequence[Tensor], positions: Sequence[int]) -> list[int]:
+    """It is a collective, if a parameter is sharded."""
+    totals = [_sum_of_patterns(param) for param in params]
+    # In bytes, whose sums over the ranks even fp32 holds exactly.
+    digits = [list((int(total) % 2**32).to_bytes(4, "little")) for total in totals]
+    summed = sum_over_shards(torch.tensor(digits, dtype=torch.float64, device="cpu"), params).tolist()
+    sums = (sum(int(digit) << 8 * place for place, digit in enumerate(row)) for row in summed)
+    return [
+        (total % 2 ** min(8 * param.itemsize, 31) << 32) + position
+        for total, param, position in zip(sums, params, positions, strict=True)
+    ]
+
+
+def _sum_of_patterns(param: Tensor) -> Tensor | int:
+    """It wraps, and so needs no wider copy. Nothing about an fp64 parameter is rounded at random."""
+    dtype = _PATTERNS.get(param.itemsize)
+    return plain(local(param.detach())).view(dtype).sum(dtype=dtype) if dtype else 0

@@ -1,0 +1,1 @@
+"""One step for every rule and gradient mode, and the reports on what it keeps."""

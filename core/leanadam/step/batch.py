@@ -1,0 +1,84 @@
+"""Parameters that share a rule, a backend and a device, and their part of a step."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from array import array
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from leanadam.backends import Backend, Backends, Scalars, Work
+from leanadam.backends.norms import root_mean_squares
+from leanadam.options.groups import GroupOptions
+from leanadam.placement import Placement, Updater
+from leanadam.rules import Rule
+from leanadam.rules.base import MOVES_WEIGHTS, STEP_SIZE
+from leanadam.state.entry import ParamState
+from leanadam.state.shown import COUNT
+from leanadam.tensors.shards import local
+from leanadam.tensors.subclasses import plain
+
+Options = Mapping[int, GroupOptions]
+"""By group number."""
+
+_stored = operator.attrgetter("stored")
+
+
+class Batch:
+    """A parameter's place in it is its row of the scalars. A tensor subclass has a batch to itself."""
+
+    def __init__(
+        self, rule: Rule, backend: Backend, device: torch.device, is_distributed: bool, is_subclass: bool
+    ) -> None:
+        self.rule, self.backend, self.device = rule, backend, device
+        self._is_distributed, self._is_subclass = is_distributed, is_subclass
+        self._updater = Updater(rule, backend)
+        self.params: list[Tensor] = []
+        self.group_numbers: list[int] = []
+
+    def scalars(self, entries: Sequence[ParamState], options: Options, clip: float, backends: Backends) -> Scalars:
+        @functools.cache
+        def row(group_number: int, count: int) -> array[float]:
+            return array("d", self.rule.scalars(options[group_number].hyperparameters, count + 1, clip))
+
+        counts = array("q", [entry.counter[COUNT] for entry in entries])
+        rows = bytearray().join(map(row, self.group_numbers, counts))
+        values = torch.frombuffer(rows, dtype=torch.float64).view(len(entries), -1)
+        if self.rule.least_rms is not None:
+            rms = root_mean_squares(self.params, backends)
+            if self.backend.takes_device_scalars and rms.device == self.device:
+                values = values.to(rms.device, non_blocking=True)
+            values[:, STEP_SIZE] *= rms.to(values.device).double().clamp(min=self.rule.least_rms)
+        return Scalars(values, torch.frombuffer(counts, dtype=torch.int64))
+
+    def run(
+        self, grads: Sequence[Tensor], entries: Sequence[ParamState], scalars: Scalars, placement: Placement
+    ) -> None:
+        """Whatever is raised, each parameter has then taken the whole step, or none of it."""
+        weights = originals = self.params
+        if self._is_distributed:
+            weights = originals = list(map(local, self.params))
+            grads = list(map(local, grads, self.params))
+        if self._is_subclass:
+            weights, grads = list(map(plain, weights)), list(map(plain, grads))
+        works = list(map(Work._make, zip(weights, grads, map(_stored, entries), itertools.count())))
+        stepped: Sequence[ParamState] = ()
+        self._updater.begin(scalars)
+        try:
+            placement.update(self._updater, self.device, works)
+            stepped = entries
+        except BaseException:
+            stepped = [entries[row] for row in self._updater.finish(works)]
+            for entry in stepped:
+                entry.mark_edited()  # the host may have left some of its tensors there
+            raise
+        finally:
+            for entry in stepped:
+                entry.count_step()
+            if stepped and weights[0] is not originals[0] and scalars.values[0, MOVES_WEIGHTS]:
+                originals[0].copy_(weights[0])
+            torch.autograd.graph.increment_version(self.params)

@@ -1,0 +1,94 @@
+"""Which parameters take part in a step, and in which batches: worked out once, and then only compared.
+
+With thousands of small tensors, as under LoRA, checking each in Python takes longer than updating it. So a step asks
+whether anything that was checked has changed, in loops that run in C, and checks afresh only if it has.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from leanadam.backends import Backends
+from leanadam.gradients import GradOf, refuse_gradient
+from leanadam.options.groups import Member
+from leanadam.placement import Placement
+from leanadam.state.entry import ParamState
+from leanadam.state.table import Arrival, State, StateTable
+from leanadam.step.batch import Batch, Options
+from leanadam.tensors.shards import is_distributed, local
+from leanadam.tensors.subclasses import is_subclass
+
+_Item = TypeVar("_Item")
+
+_param_traits = operator.attrgetter("dtype", "device", "shape")  # which torch holds a gradient to
+_grad_traits = operator.attrgetter("dtype", "layout")
+
+
+class LaunchPlan:
+    """Making one raises every refusal and changes nothing. Once admitted, it holds on to no gradient and no state."""
+
+    def __init__(
+        self,
+        among: Iterable[Member],
+        grad_of: GradOf,
+        options: Options,
+        state: State,
+        table: StateTable,
+        backends: Backends,
+        placement: Placement,
+    ) -> None:
+        self.params: list[Tensor] = []
+        self._arrivals: list[Arrival] = []
+        self._batches: dict[object, tuple[Batch, list[int]]] = {}
+        """With the places of its parameters among all."""
+        for member, grad in ((member, grad) for member in among if (grad := grad_of(member.param)) is not None):
+            param, own = member.param, options[member.group_number]
+            refuse_gradient(member, grad)
+            if isinstance(stored := table.check(member, own, state.get(param)), Arrival):
+                self._arrivals.append(stored)
+                stored = stored.target
+            with member.named_in_errors():
+                device, is_special = placement.updates_on(param.device), is_subclass(local(param))
+                backend = backends.choose(device, own.rule, stored.coding, param.dtype, grad.dtype, is_special)
+            kind = own.rule, backend, param.device, is_distributed(param), is_special or is_subclass(local(grad))
+            key = len(self.params) if kind[-1] else kind
+            batch, places = self._batches.get(key) or self._batches.setdefault(key, (Batch(*kind), []))
+            batch.params.append(param)
+            batch.group_numbers.append(member.group_number)
+            places.append(len(self.params))
+            self.params.append(param)
+        self._traits = self._take_traits(options, list(map(grad_of, self.params)))
+        self._counters: list[object] | None = None
+
+    def batches(self, *lists: Sequence[_Item]) -> Iterator[tuple[Any, ...]]:
+        """Each batch, with its part of each of these lists, which have an item for each parameter."""
+        for batch, places in self._batches.values():
+            yield batch, *(each if len(self._batches) == 1 else [each[place] for place in places] for each in lists)
+
+    def admit(self, state: State, table: StateTable) -> list[ParamState]:
+        """Allocates or converts whatever state needs it, and returns each parameter's entry."""
+        if self._arrivals:
+            table.admit(self._arrivals, state)
+        entries = list(map(state.__getitem__, self.params))
+        self._counters = [entry.counter for entry in entries]
+        return entries
+
+    def current_entries(self, state: State) -> list[ParamState] | None:
+        """The parameters' entries, if they are as the last step left them."""
+        entries: list[Any] = list(map(state.get, self.params))
+        counters = map(getattr, entries, repeat("counter"), repeat(None))
+        are_same = self._counters is not None and all(map(operator.is_, counters, self._counters))
+        return entries if are_same and all(map(ParamState.is_intact, entries)) else None
+
+    def fits(self, options: Options, grads: Sequence[Tensor]) -> bool:
+        """Whether the options, the parameters and their gradients are of the kinds that were checked."""
+        return self._take_traits(options, grads) == self._traits
+
+    def _take_traits(self, options: Options, grads: Sequence[Tensor]) -> list[list[object]]:
+        kinds: list[object] = [(each.rule, each.storage, each.seed) for each in options.values()]
+        return [kinds, list(map(_param_traits, self.params)), list(map(_grad_traits, grads))]

@@ -1,0 +1,154 @@
+"""The report behind `optimizer.memory()`."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from leanadam.formats.stored import Stored
+from leanadam.options.checks import readable_size
+from leanadam.options.groups import Groups, Member, members, read_group, rule_of
+from leanadam.placement import Placement
+from leanadam.state.source import Source
+from leanadam.state.table import State
+from leanadam.step.stepper import Stepper
+from leanadam.tensors.shards import local
+from leanadam.tensors.subclasses import is_subclass
+
+_COUNTER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """One parameter's state on this rank."""
+
+    name: str
+    shape: tuple[int, ...]
+    elements: int
+    format: str
+    weights: str | None
+    """The weight mode of a 16-bit parameter."""
+    backend: str
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int
+
+    @property
+    def state_bytes(self) -> int:
+        return self.device_bytes + self.host_bytes + self.disk_bytes
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """All that an optimizer keeps between steps, on this rank. The state of CPU parameters counts as host memory."""
+
+    tensors: tuple[TensorReport, ...] = field(repr=False)
+    allocated: bool
+    """False before the first step, when the report says what the trainable parameters will get: for lossless
+    state, at most."""
+    device_buffer_bytes: int = 0
+    host_buffer_bytes: int = 0
+    """The buffers that offloaded steps reuse. The totals include them."""
+    gradient_bytes: int = 0
+    """The host memory of `gradients="offload"`, which they include too."""
+
+    @property
+    def state_bytes(self) -> int:
+        return self.device_bytes + self.host_bytes + self.disk_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        return self.device_buffer_bytes + sum(tensor.device_bytes for tensor in self.tensors)
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host_buffer_bytes + self.gradient_bytes + sum(tensor.host_bytes for tensor in self.tensors)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(tensor.disk_bytes for tensor in self.tensors)
+
+    def __str__(self) -> str:
+        elements = sum(tensor.elements for tensor in self.tensors)
+        lines = [
+            f"Optimizer state{'' if self.allocated else ', from the first step'}: {readable_size(self.state_bytes)} "
+            f"for {elements:,} parameters, {self.state_bytes / max(elements, 1):.2f} bytes each "
+            f"(fp32 Adam: {readable_size(8 * elements)})",
+            f"  device {readable_size(self.device_bytes)}, host {readable_size(self.host_bytes)}, "
+            f"disk {readable_size(self.disk_bytes)}",
+        ]
+        kinds = defaultdict(list)
+        for tensor in self.tensors:
+            weights = f", {tensor.weights} weights" if tensor.weights else ""
+            kinds[f"{tensor.format} state{weights}, backend {tensor.backend}"].append(tensor.state_bytes)
+        lines += [
+            f"  {kind}: {len(sizes)} tensor{'s' * (len(sizes) != 1)}, {readable_size(sum(sizes))}"
+            for kind, sizes in kinds.items()
+        ]
+        if buffers := self.device_buffer_bytes + self.host_buffer_bytes:
+            lines.append(f"  buffers: {readable_size(buffers)}")
+        if self.gradient_bytes:
+            lines.append(f"  sums of gradients: {readable_size(self.gradient_bytes)}")
+        return "\n".join(lines)
+
+
+def bytes_by_tier(state: Stored, placement: Placement) -> Counter[str]:
+    """Of its tensors, wherever they are now. If it has none yet, of the declared ones."""
+    tiers = Counter(host=_COUNTER_BYTES)
+    for spec in state.coding.specs:
+        if spec.name not in state.tensors:
+            tiers[placement.tier(spec, state.device)] += spec.nbytes(state.layout)
+            continue
+        for tensor in spec.tensors(state.tensors[spec.name]):
+            elsewhere = "host" if tensor.is_cpu else "device"
+            tiers[placement.tier(spec, state.device) if placement.holds(tensor, spec, state.device) else elsewhere] += (
+                tensor.nbytes
+            )
+    return tiers
+
+
+def forecast_buffer_bytes(stepper: Stepper, states: Sequence[Stored]) -> Counter[str]:
+    """What the placement's `buffer_bytes` will be, if its budget is not cut short by a full device."""
+    sizes: Counter[str] = Counter()
+    for device in {state.device for state in states if state.device.type != "cpu"}:
+        own = [state for state in states if state.device == device]
+        batches = [[state] for state in own] if stepper.gradients.steps_early else [own]
+        sizes.update(stepper.placement.forecast_buffer_bytes(batches, stepper.settings["gradients"] != "offload"))
+    return sizes
+
+
+def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
+    """Of the state that exists, or if none does a forecast for the trainable parameters."""
+    sources = [(each, stepper.table.read(each, state[each.param])) for each in members(groups) if state.get(each.param)]
+    is_allocated = bool(sources := [(member, source) for member, source in sources if source.names])
+    sources = sources or [(member, Source()) for member in members(groups) if member.param.requires_grad]
+    states = [
+        source.stored
+        or stepper.table.arrival(member, read_group(member.group), source._replace(is_made_up=False)).target
+        for member, source in sources
+    ]
+    buffers = stepper.placement.buffer_bytes() if is_allocated else forecast_buffer_bytes(stepper, states)
+    gradients = stepper.gradients.nbytes() if is_allocated else stepper.gradients.forecast_bytes(states)
+    tensors = tuple(_report_tensor(member, each, stepper) for (member, _), each in zip(sources, states, strict=True))
+    return MemoryReport(tensors, is_allocated, buffers.get("device", 0), buffers.get("host", 0), gradients)
+
+
+def _report_tensor(member: Member, state: Stored, stepper: Stepper) -> TensorReport:
+    tiers, param, coding = bytes_by_tier(state, stepper.placement), member.param, state.coding
+    device = stepper.placement.updates_on(param.device)
+    with member.named_in_errors():
+        backend = stepper.backends.choose(
+            device, rule_of(member.group), coding, param.dtype, param.dtype, is_subclass(local(param))
+        )
+    return TensorReport(
+        name=member.label,
+        shape=tuple(param.shape),
+        elements=state.layout.size,
+        format=coding.format.name,
+        weights=coding.weights.name if param.itemsize == 2 else None,
+        backend=backend.name,
+        device_bytes=tiers["device"],
+        host_bytes=tiers["host"],
+        disk_bytes=tiers["disk"],
+    )

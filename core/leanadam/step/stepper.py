@@ -1,0 +1,158 @@
+"""One step, in the order that keeps refusals harmless: check everything, take the norm, allocate, update."""
+
+from __future__ import annotations
+
+import operator
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo  # `torch.compiler.disable` would import the compiler, for seconds
+
+from leanadam.backends import Backends
+from leanadam.gradients import SOURCES, GradOf, refuse_capture, refuse_gradient
+from leanadam.options.groups import Member, completed, members, read_group, refuse_misplaced
+from leanadam.options.keywords import Settings
+from leanadam.placement import PLACEMENTS
+from leanadam.state.callers import ZeroWrapper, is_under_deepspeed
+from leanadam.state.table import ReadSaved, State, StateTable
+from leanadam.step.batch import Options
+from leanadam.step.clipping import Clipping
+from leanadam.step.launch_plan import LaunchPlan
+from leanadam.step.signals import signals_deferred
+
+_own_grad = operator.attrgetter("grad")
+
+
+class Stepper:
+    """Holds all that an optimizer changes beside its state and groups, since wrappers hide its own attributes."""
+
+    def __init__(self, settings: Settings, read_saved: ReadSaved, zero: ZeroWrapper | None = None) -> None:
+        self.settings, self.zero = settings, zero
+        self.backends = Backends(settings["backend"], settings["cpu_threads"])
+        self.placement = PLACEMENTS[settings["placement"]](settings)
+        self.table = StateTable(self.placement, read_saved, zero)
+        process_group = settings["process_group"] or (zero and zero.process_group)
+        self.clipping = Clipping(settings["max_grad_norm"], process_group, self.backends)
+        self.gradients = SOURCES[settings["gradients"]](weakref.proxy(self))
+        self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
+        """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
+
+    def begin(self, optimizer: torch.optim.Optimizer) -> None:
+        """Called once, when the optimizer has its parameters."""
+        if self.settings["placement"] in ("cpu", "disk") and self.settings["cpu_threads"] is None:
+            _mention_one_thread()
+        self.gradients.begin(optimizer)
+
+    @_disable_dynamo
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        refuse_capture()
+        groups, grad_of = optimizer.param_groups, self.gradients.grad_of
+        options = self.read_groups(optimizer, range(len(groups)))
+        self.gradients.gather(optimizer)
+        if not self.gradients.steps_early:
+            taking_part = [
+                (list(map(id, group["params"])), list(map(type, map(grad_of, group["params"])))) for group in groups
+            ]
+            self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.factor)
+        self.gradients.end_step(options)
+
+    def step_one(self, optimizer: torch.optim.Optimizer, member: Member) -> Options:
+        """Updates one parameter by its `.grad`, unclipped. Returns the options that it went by."""
+        options, taking_part = (
+            self.read_groups(optimizer, [member.group_number]),
+            (member.position, type(member.param.grad)),
+        )
+        self._update(member.param, taking_part, [member], _own_grad, options, optimizer.state, lambda *_: 1.0)
+        return options
+
+    def allocate(self, optimizer: torch.optim.Optimizer, among: Sequence[Member]) -> None:
+        """Checks and allocates for all of these at once, ahead of `step_one`."""
+        options, self._plans = self.read_groups(optimizer, range(len(optimizer.param_groups))), {}
+        # Each parameter stands in for its gradient, which is still to come.
+        self._plan(among, lambda param: param, options, optimizer.state).admit(optimizer.state, self.table)
+        self.table.keep_only({member.param for member in members(optimizer.param_groups)})
+
+    def clip_next_step(self, optimizer: torch.optim.Optimizer, limit: float) -> float:
+        if self.gradients.steps_early:
+            self.clipping.norm = self.gradients.norm_of_spent(optimizer, limit)
+            return self.clipping.norm
+        self.gradients.gather(optimizer)
+        among = [
+            member for member in members(optimizer.param_groups) if self.gradients.grad_of(member.param) is not None
+        ]
+        params = [member.param for member in among]
+        grads = list(map(self.gradients.grad_of, params))
+        for member, grad in zip(among, grads, strict=True):
+            refuse_gradient(member, grad)
+        return self.clipping.ask(params, grads, limit)
+
+    def prefetch(self, state: State) -> None:
+        """Expects the next step to be like the last."""
+        if None in self._plans and (entries := (plan := self._plans[None][1]).current_entries(state)):
+            firsts = {batch.device: own for batch, own in reversed(list(plan.batches(entries)))}
+            for device, own in firsts.items():
+                self.placement.prefetch(device, [entry.stored for entry in own])
+
+    def read_groups(self, optimizer: torch.optim.Optimizer, numbers: Iterable[int]) -> Options:
+        groups = {number: completed(optimizer.param_groups[number], optimizer.defaults) for number in numbers}
+        for group in () if self.zero else groups.values():  # a wrapper copies its keywords into them before every step
+            refuse_misplaced(group)
+        return {number: read_group(group) for number, group in groups.items()}
+
+    @signals_deferred()
+    def _update(
+        self,
+        key: Tensor | None,
+        taking_part: object,
+        among: Iterable[Member],
+        grad_of: GradOf,
+        options: Options,
+        state: State,
+        clip_factor: Callable[[Sequence[Tensor], Sequence[Tensor]], float | None],
+    ) -> None:
+        self.placement.claim()
+        took_part, plan = self._plans.get(key, (None, None))
+        grads = list(map(grad_of, plan.params)) if plan and took_part == taking_part else None
+        entries = plan.current_entries(state) if plan and grads is not None and plan.fits(options, grads) else None
+        if plan is None or grads is None or entries is None:
+            self._plans.pop(key, None)
+            plan = self._plan(among := list(among), grad_of, options, state)
+            grads = list(map(grad_of, plan.params))
+            if key is None:
+                self.table.keep_only({member.param for member in among})
+        if (clip := clip_factor(plan.params, grads)) is None:
+            warnings.warn("leanadam skipped a step: the gradient norm is not finite.", RuntimeWarning, stacklevel=2)
+            return
+        if entries is None:
+            entries = plan.admit(state, self.table)
+            self._plans[key] = taking_part, plan
+        parts = list(plan.batches(grads, entries))
+        scalars = [batch.scalars(own_entries, options, clip, self.backends) for batch, _, own_entries in parts]
+        for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
+            batch.run(own_grads, own_entries, own_scalars, self.placement)
+
+    def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
+        if is_under_deepspeed():
+            if whole := [each.rule.name for each in options.values() if each.rule.needs_whole_tensors]:
+                raise RuntimeError(
+                    f"The '{whole[0]}' rule needs whole tensors, and DeepSpeed's ZeRO flattens them: use FSDP2."
+                )
+            if self.clipping.max_grad_norm is not None and self.clipping.process_group is None:
+                raise RuntimeError("max_grad_norm would see one of DeepSpeed's partitions: use its gradient_clipping.")
+        return LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
+
+
+def _mention_one_thread() -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if os.environ.get("OMP_NUM_THREADS", "").strip() == "1" and torch.get_num_threads() == 1 < cores:
+        share = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+        warnings.warn(
+            "leanadam's CPU step will have one thread, because OMP_NUM_THREADS=1, as launchers set it. "
+            f"Pass cpu_threads={share} to give it this process's share of the {cores} cores.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

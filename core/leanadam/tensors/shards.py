@@ -1,0 +1,132 @@
+"""All that the library knows of DTensors: local parts, sums across ranks, and wrapping for checkpoints."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+
+from leanadam.tensors.layout import Layout
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_distributed(tensor: object) -> TypeGuard[DTensor]:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor exists without it
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+class Shard(NamedTuple):
+    """This rank's part of a parameter."""
+
+    shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    splits: tuple[int, ...]
+    """How many parts each dimension is split into."""
+    distributed: bool
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> Shard:
+        return cls(shape, shape, (0,) * len(shape), (1,) * len(shape), False)
+
+    @property
+    def first_column(self) -> int:
+        return self.offsets[1] * math.prod(self.shape[2:]) if len(self.shape) > 1 else 0
+
+    def keeps_blocks(self, layout: Layout) -> bool:
+        """Whether every rank's blocks are those of the whole tensor, so that their scales shard as it does."""
+        if layout.block_size == 1 or not layout.by_row:
+            return layout.block_size == 1
+        parts = math.prod(self.splits[1:])
+        even = parts == self.splits[1] and self.shape[1] % parts == 0
+        return parts == 1 or (even and math.prod(self.shape[1:]) // parts % layout.block_size == 0)
+
+    def has_global_index(self, layout: Layout) -> bool:
+        """Whether its elements can get the random bits that they would get in the whole tensor."""
+        return math.prod(self.splits[2 if layout.by_row else 1 :]) == 1
+
+    def origin(self, layout: Layout) -> tuple[int, int]:
+        """Its first element's index in the random stream, and how many indices lie between two of its rows."""
+        if not self.distributed or not self.shape:
+            return 0, 0
+        if self.has_global_index(layout):
+            row = math.prod(self.shape[1:])
+            return self.offsets[0] * row + self.first_column, row - math.prod(self.local_shape[1:])
+        # The shards laid end to end, so that no two share random bits.
+        ahead = (math.prod(self.local_shape[:dim] + self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+        return sum(map(operator.mul, self.offsets, ahead)), 0
+
+
+def shard_of(param: Tensor) -> Shard:
+    shape = tuple(param.shape)
+    if getattr(param, "_fsdp_flattened", False):
+        raise RuntimeError(
+            "it belongs to FullyShardedDataParallel (FSDP1), whose flat shards could not be saved: use FSDP2, which is "
+            "torch.distributed.fsdp.fully_shard, or fsdp_version=2 in accelerate and the HF Trainer"
+        )
+    if not is_distributed(param):
+        return Shard.whole(shape)
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError("a DTensor parameter with a Partial placement can't be trained: redistribute it first")
+    splits = [1] * len(shape)
+    for placement, parts in zip(param.placements, param.device_mesh.shape, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            splits[dim] *= parts
+    offsets = tuple(param.__create_chunk_list__()[0].offsets)
+    return Shard(shape, tuple(local(param).shape), offsets, tuple(splits), True)
+
+
+def local(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """This rank's part of `tensor`, split as `like` is."""
+    if not is_distributed(tensor):
+        return tensor
+    with torch.no_grad():
+        if is_distributed(like) and tensor.placements != like.placements:
+            tensor = tensor.redistribute(like.device_mesh, like.placements)
+        part: Any = tensor.to_local()
+    return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
+
+
+def distribute(part: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """`part` as this rank's share of a tensor of `shape` that is split as `like` is."""
+    if not is_distributed(like):
+        return part
+    stride = torch.empty(shape, device="meta").stride()
+    # `from_local` would move host state to the mesh's device, so it only gets to describe a stand-in.
+    stand_in = torch.empty_like(part, device="meta")
+    described = type(like).from_local(
+        stand_in, like.device_mesh, like.placements, shape=torch.Size(shape), stride=stride
+    )
+    return type(like)(part, described._spec, requires_grad=False)
+
+
+def sum_over_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """Completes per-parameter `sums` (one row each), with one collective for each mesh dimension in use."""
+    rows_by_split: dict[tuple[Any, tuple[int, ...]], list[int]] = defaultdict(list)
+    for row, param in enumerate(params):
+        if is_distributed(param):
+            dims = tuple(dim for dim, placement in enumerate(param.placements) if not placement.is_replicate())
+            rows_by_split[param.device_mesh, dims].append(row)
+    for (mesh, dims), rows in rows_by_split.items():
+        chosen = slice(None) if len(rows) == len(params) else rows  # to index by a list, the host would wait
+        part = sums[chosen]
+        for dim in dims:
+            part = all_reduce(part, mesh.get_group(dim), torch.device(mesh.device_type))
+        sums[chosen] = part
+    return sums
+
+
+def all_reduce(values: Tensor, group: Any, device: torch.device) -> Tensor:
+    """The sum over a process group, taken on `device`, where the group's backend works, and put where `values` are."""
+    # Every rank must use one dtype, whichever backend made its values, and not every device has fp64.
+    moved = values.to(device, torch.float64 if device.type == "cpu" else torch.float32, copy=True)
+    torch.distributed.all_reduce(moved, group=group)
+    return moved.to(values.device).to(values.dtype)
