@@ -189,6 +189,23 @@ def test_all_swapped_state_is_pinned_with_little_waste_and_let_go(device, simula
     assert sum(simulator.METER.pinned.values()) == before
 
 
+def test_state_is_registered_in_regions_and_only_a_tensor_too_large_stays_unpinned(device, simulator, monkeypatch):
+    host_memory._warn_once.cache_clear()
+    monkeypatch.setattr(host_memory, "_REGION_BYTES", MIB // 4)
+    simulator.METER.largest_registration = MIB // 2
+    shapes = [(200, 1024), (100, 1024), *[(20, 1024)] * 9]  # too large; a region of its own; three to a region
+    gc.collect()
+    before = len(simulator.METER.pinned)
+    with pytest.warns(RuntimeWarning, match="could not pin.*cudaHostRegister"):
+        optimizer = train_late(leanadam.AdamWSwap(params_on(device, shapes=shapes), weights="nearest"), 2)
+    entries = optimizer.state_dict()["state"].values()
+    pinned = [[simulator.is_pinned(entry[key]) for key in ("exp_avg", "exp_avg_sq")] for entry in entries]
+    assert pinned == [[False, False]] + [[True, True]] * 10
+    assert len(simulator.METER.pinned) - before == 2 + 6
+    resident = train_late(leanadam.AdamW(params_on(device, shapes=shapes), weights="nearest"), 2)
+    assert_same(snapshot(optimizer)["weights"], snapshot(resident)["weights"])
+
+
 @pytest.mark.usefixtures("pinning")
 @pytest.mark.parametrize("placement", ["swap", "cpu"])
 def test_failed_pinning_warns_once_and_goes_on(device, simulator, placement):
@@ -196,7 +213,7 @@ def test_failed_pinning_warns_once_and_goes_on(device, simulator, placement):
     simulator.METER.can_pin = False
     with pytest.warns(RuntimeWarning, match="could not pin") as warned:
         assert not goes_wrong(device, placement, expected, 0)
-    assert len(warned) == 1
+    assert sum("could not pin" in str(each.message) for each in warned) == 1
 
 
 @pytest.mark.parametrize("placement", ["swap", "cpu"])

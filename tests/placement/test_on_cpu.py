@@ -94,6 +94,12 @@ def test_host_memory_is_checked_before_it_is_taken(tmp_path, monkeypatch, factor
     assert not optimizer.state
     assert_same(params_of(optimizer), make_params())
 
+    monkeypatch.setenv("LEANADAM_HOST_MEMORY_CHECK", "of")
+    with pytest.raises(ValueError, match=r"LEANADAM_HOST_MEMORY_CHECK.*off"):
+        train(optimizer, 1)
+    monkeypatch.setenv("LEANADAM_HOST_MEMORY_CHECK", " OFF")
+    assert_same(params_of(train(optimizer, 1)), params_of(train(factory(make_params()), 1)))
+
 
 @pytest.mark.parametrize("fault", ["full", "full by quota", "not a folder"])
 def test_a_bad_disk_is_reported_before_any_weight_changes(tmp_path, monkeypatch, fault):

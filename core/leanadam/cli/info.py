@@ -18,7 +18,7 @@ from leanadam.rules import RULES
 from leanadam.weights import STOCHASTIC
 
 _PACKAGES = ("triton", "torch-npu", "transformers", "accelerate", "lightning", "pytorch-lightning", "fairseq")
-_VARIABLES = ("OMP_NUM_THREADS", "LEANADAM_ISA", "TRITON_INTERPRET")
+_VARIABLES = ("OMP_NUM_THREADS", "LEANADAM_ISA", "LEANADAM_HOST_MEMORY_CHECK", "TRITON_INTERPRET")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

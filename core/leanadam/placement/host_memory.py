@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import mmap
+import os
 import re
 import warnings
 import weakref
@@ -15,13 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.options.checks import readable_size
+from leanadam.options.checks import one_of, readable_size
 from leanadam.placement.device import Device
 from leanadam.tensors.layout import ceil_div
 from leanadam.tensors.specs import TensorSpec
 
 ALIGNMENT = 256
 _MOST_WASTE = 0.05
+_REGION_BYTES = 2**30  # drivers refuse one registration of 512 GiB, and at times one of 32 GiB
+_CHECK = "LEANADAM_HOST_MEMORY_CHECK"
 
 _MEMINFO = Path("/proc/meminfo")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -46,11 +49,13 @@ def available_bytes() -> int | None:
 
 
 def require_host_memory(size: int) -> None:
-    available = available_bytes() if size else None
+    is_checked = one_of(_CHECK, os.environ.get(_CHECK, "").strip() or "on", ("on", "off")) == "on"
+    available = available_bytes() if size and is_checked else None
     if available is not None and size > available:
         raise MemoryError(
             f"The optimizer needs {readable_size(size)} of host memory, and {readable_size(available)} is available. "
-            "Use a smaller `state`, such as 'int8', or placement='disk'."
+            "Use a smaller `state`, such as 'int8', or placement='disk'. "
+            f"If this machine's memory grows on demand, as some virtual machines' does, set {_CHECK}=off."
         )
 
 
@@ -112,18 +117,43 @@ class _Registered(mmap.mmap):
 
 
 def _register(sizes: Sequence[int], device: Device, pieces: dict[int, Tensor]) -> None:
-    """CUDA and ROCm can pin memory of any size in place."""
-    memory, runtime = _Registered(-1, sum(map(aligned, sizes))), device.module.cudart()
-    pieces.update(enumerate(carve(memory, sizes)))
+    """CUDA and ROCm can pin memory in place. A region that is refused leaves the others pinned."""
+    refusal = None
+    for indices in _regions(sizes):
+        memory = _Registered(-1, sum(aligned(sizes[index]) for index in indices))
+        pieces.update(zip(indices, carve(memory, [sizes[index] for index in indices]), strict=True))
+        try:
+            _register_region(memory, pieces[indices[0]].data_ptr(), device)
+        except RuntimeError as error:
+            refusal = str(error)
+    if refusal is not None:
+        raise RuntimeError(refusal)
+
+
+def _regions(sizes: Sequence[int]) -> list[list[int]]:
+    """Runs of indices. A tensor is never split, however large, since a copy that spans two registrations fails."""
+    regions: list[list[int]] = []
+    room = 0
+    for index, size in enumerate(map(aligned, sizes)):
+        if size > room:
+            regions.append([])
+            room = _REGION_BYTES
+        regions[-1].append(index)
+        room -= size
+    return regions
+
+
+def _register_region(memory: _Registered, address: int, device: Device) -> None:
+    runtime = device.module.cudart()
     portable = 1  # pinned for every device
     with device.module.device(device.device):  # or each rank would open a context on the first GPU
-        status = int(runtime.cudaHostRegister(pieces[0].data_ptr(), len(memory), portable))
+        status = int(runtime.cudaHostRegister(address, len(memory), portable))
         if status != 0:
             try:  # the runtime keeps the error for the next kernel launch, which had better be ours
                 torch.zeros(1, device=device.device).add_(1)
             finally:
                 raise RuntimeError(f"cudaHostRegister returned {status}")
-    memory.runtime, memory.address = runtime, pieces[0].data_ptr()
+    memory.runtime, memory.address = runtime, address
 
 
 def _pack_into_powers_of_two(sizes: Sequence[int], device: Device, pieces: dict[int, Tensor]) -> None:

@@ -28,6 +28,7 @@ class Meter:
     uploaded: int = 0
     downloaded: int = 0
     can_pin: bool = True
+    largest_registration: int = 2**35
     is_ascend: bool = True
     pinned: dict = dataclasses.field(default_factory=dict)
     """Sizes by address."""
@@ -147,7 +148,8 @@ def _refuse_what_ascend_lacks(op, args):
 
 
 def is_pinned(tensor):
-    return any(0 <= tensor.data_ptr() - start < size for start, size in METER.pinned.items())
+    """All of it, within one registration."""
+    return any(0 <= tensor.data_ptr() - start <= size - tensor.nbytes for start, size in METER.pinned.items())
 
 
 def _copy(target, source, non_blocking=False):
@@ -179,9 +181,10 @@ def _empty_with_pinning(*args, pin_memory=False, **kwargs):
 
 
 def _register_host_memory(address, size, flags):
-    if METER.can_pin:
-        METER.pinned[address] = size
-    return 0 if METER.can_pin else 1
+    if not METER.can_pin or size > METER.largest_registration:
+        return 1
+    METER.pinned[address] = size
+    return 0
 
 
 CUDA_RUNTIME = types.SimpleNamespace(
