@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for NVIDIA's sm_80 and sm_90 and AMD's gfx942, with no GPU, and reads the machine code.
 
-It fails if a kernel spills registers, uses fp64, or moves aligned weights or gradients in less than 128 bits.
+It fails if a kernel spills registers, uses fp64, moves aligned tensors in narrow accesses, or is over its budget.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,68 +20,111 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from benchmarks.results import report
-from leanadam.backends.triton import norms, paged_work, work
-from leanadam.backends.triton.launch import Kernel
+from leanadam.backends.triton import norms
+from leanadam.backends.triton.families import Family, kernel_of
+from leanadam.backends.triton.formats.lossless.launch import MEASURE_OLD_PAGES
+from leanadam.backends.triton.kernels import Kernel
+from leanadam.backends.triton.tiles import IN_THREAD
 from leanadam.formats import FORMATS
 from leanadam.formats.coding import Coding
 from leanadam.rules import RULES
-from leanadam.weights import WEIGHT_MODES, WIDE
+from leanadam.weights import WEIGHT_MODES
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+
+_POINTERS = {"scalars": "*fp32", "totals": "*fp32", "skipped": "*i32"}
+"""The types of the kernels' arguments that don't point to int64."""
+
+
+class Step(NamedTuple):
+    """A choice of the step's kernel."""
+
+    state: str
+    dtype: torch.dtype = torch.bfloat16
+    weights: str = "stochastic"
+    aligned: bool = True
+    every_buffer: bool = False
+    """With the rule's optional ones, such as AMSGrad's."""
+    block_size: int | None = None
+    rule: str = "adam"
+
+    @property
+    def family(self) -> Family:
+        rule, state, mode = RULES[self.rule], FORMATS[self.state], WEIGHT_MODES[self.weights].serving(self.dtype)
+        buffers = tuple(buffer for buffer in rule.buffers if self.every_buffer or buffer.option is None)
+        return Family(rule, Coding(state, mode, state.block_size(self.block_size), buffers), self.dtype, self.dtype)
+
+    def __str__(self) -> str:
+        coding = self.family.coding
+        name = f"{self.rule}, {self.state} in {coding.block_size}s, {self.dtype} {coding.weights.name}"
+        return name + ", every buffer" * self.every_buffer + ", unaligned" * (not self.aligned)
+
+
+BUDGETS = {
+    Step(state, dtype, aligned=aligned): (instructions, 64) if aligned else (150, 255)
+    for state, instructions in (("int8", 90), ("int4", 95))
+    for dtype in (torch.bfloat16, torch.float32)
+    for aligned in (True, False)
+}
+"""On sm_90: instructions for an element, and registers. An H100 issues about 112 while it moves int8's 10 bytes."""
+
 _WEIGHTS = [
-    (torch.float32, WIDE),
-    *((torch.bfloat16, mode) for mode in WEIGHT_MODES.values()),
-    *((torch.float16, WEIGHT_MODES[name]) for name in ("nearest", "stochastic", "kahan")),
+    *((torch.bfloat16, name) for name in WEIGHT_MODES),
+    *((torch.float16, name) for name in ("nearest", "stochastic", "kahan")),
+    (torch.float32, "nearest"),
 ]
 
 
-def families(every: bool) -> Iterator[work.Family]:
+def steps(target: str, every: bool) -> list[Step]:
     """Without `every`, each format and each kind of weight once, and the hardest cases."""
-    states, bf16 = FORMATS.values(), [torch.bfloat16, WEIGHT_MODES["stochastic"]]
-    choices: list[Any] = [
-        *(
-            (state, weights, False, None)
-            for state, weights in zip(itertools.cycle(states), _WEIGHTS[1:] + _WEIGHTS[:1])
-        ),
-        *((FORMATS[name], bf16, False, None) for name in ("int8", "int4")),
-        (FORMATS["int4"], _WEIGHTS[0], True, 2048),
-        (FORMATS["lossless"], _WEIGHTS[3], True, None),
+    chosen = [Step(state, *weights) for state, weights in zip(itertools.cycle(FORMATS), _WEIGHTS)]
+    chosen += [
+        Step("int4", torch.float32, aligned=aligned, every_buffer=True, block_size=2048) for aligned in (True, False)
     ]
+    chosen += [*BUDGETS] if target == "sm_90" else [Step("int8"), Step("int4")]
     if every:
-        choices += itertools.product(states, _WEIGHTS, (False, True), [None])
-        choices += ((FORMATS["int8"], bf16, True, size) for size in (32, 96, 512, 2048))
-    for state, (dtype, mode), amsgrad, block_size in choices:
-        for aligned in (True, False) if every or amsgrad or state.name == "int4" else (True,):
-            yield work.Family(
-                Coding(state, mode, state.block_size(block_size), RULES["adam"].buffers[: 1 + amsgrad]),
-                dtype,
-                dtype,
-                aligned,
+        for rule in (rule for rule in RULES.values() if rule.name == rule.kernel):
+            states = [name for name, state in FORMATS.items() if type(rule.buffers[0]) in state.ids]
+            choices = itertools.product(states, _WEIGHTS, (True, False), (True, False))
+            chosen += (
+                Step(state, *weights, aligned, buffers, rule=rule.name) for state, weights, aligned, buffers in choices
             )
+        chosen += (Step("int8", block_size=size) for size in (32, 96, 512, 2048))
+    return list(dict.fromkeys(chosen))
+
+
+def other_kernels() -> Iterator[tuple[str, Kernel]]:
+    yield "lengths of chunks", MEASURE_OLD_PAGES
+    yield "sums", norms.SUM_PARTS[torch.bfloat16]
+    yield "totals", norms.ADD_UP
 
 
 def compile_for(kernel: Kernel, target: GPUTarget) -> Any:
     """As a launch would."""
-    signature = {"table": "*i64", **dict.fromkeys(kernel.constants, "constexpr")}
-    source = ASTSource(kernel.function, signature, dict(kernel.constants), {(0,): [["tt.divisibility", 16]]})
-    return triton.compile(source, target, kernel.options(target.warp_size, is_amd=target.backend == "hip"))
+    signature = {
+        name: "constexpr" if name in kernel.constants else _POINTERS.get(name, "*i64")
+        for name in kernel.function.arg_names
+    }
+    aligned = [
+        each for each in kernel.function.params if not (each.is_constexpr or each.do_not_specialize_on_alignment)
+    ]
+    source = ASTSource(
+        kernel.function, signature, dict(kernel.constants), {(each.num,): [["tt.divisibility", 16]] for each in aligned}
+    )
+    return triton.compile(source, target, kernel.options(is_amd=target.backend == "hip"))
 
 
-def examine(kernel: Kernel, target: GPUTarget) -> dict[str, Any]:
+def examine(kernel: Kernel, target: GPUTarget) -> tuple[dict[str, Any], str]:
+    """What the machine code has, and its text."""
     compiled = compile_for(kernel, target)
     if target.backend == "hip":
         code = compiled.asm["amdgcn"]
         registers, spilled = (int(re.findall(rf"; {key}: (\d+)", code)[0]) for key in ("NumVgprs", "ScratchSize"))
-        patterns = (
-            r"\bv_\w*f64",
-            r"global_load_dwordx4",
-            r"global_store_dwordx4",
-            r"(?m)^\s+[sv]_\w+|^\s+(?:global|ds)_",
-        )
+        patterns = r"\bv_\w*f64", r"global_load_dwordx4", r"global_store_dwordx4"
     else:
         with tempfile.NamedTemporaryFile() as file:
             file.write(compiled.asm["cubin"])
@@ -92,43 +135,73 @@ def examine(kernel: Kernel, target: GPUTarget) -> dict[str, Any]:
                 for flag in ("-res-usage", "-sass")
             )
         registers, spilled = (int(re.findall(rf"{key}:(\d+)", usage)[0]) for key in ("REG", "STACK"))
-        patterns = r"\bD(?:ADD|MUL|FMA|SETP)\b|\.F64\b", r"LDG\S*\.128", r"STG\S*\.128", r"(?m)^\s+/\*\w{4}\*/"
-    counts = (len(re.findall(pattern, code)) for pattern in patterns)
-    return {"registers": registers, "spilled": spilled} | dict(
-        zip(("fp64", "wide loads", "wide stores", "instructions"), counts, strict=True)
+        patterns = r"\bD(?:ADD|MUL|FMA|SETP)\b|\.F64\b", r"LDG\S*\.128", r"STG\S*\.128"
+    counts = dict(
+        zip(("fp64", "wide loads", "wide stores"), (len(re.findall(each, code)) for each in patterns), strict=True)
     )
+    return {"registers": registers, "spilled": spilled} | counts, code
 
 
-def kernels_for(target: GPUTarget, every: bool) -> Iterator[tuple[str, Kernel, int, int]]:
-    """With the 128-bit loads and stores that each must have at least."""
-    for family in families(every):
-        plan, kernel = family.plan, work.kernel_of(family, target.warp_size)
-        name = f"{plan.format.name}{' AMSGrad' * len(plan.buffers[1:])} in {family.block_size}s, "
-        name += f"{family.dtype} {plan.weights.name}"
-        vectors = kernel.constants["BLOCKS"] * kernel.constants["VECTORS"] // kernel.threads * family.aligned
-        # State that is as wide as the weights must not make up for them.
-        wide = sum(not spec.per_block and spec.width * spec.dtype.itemsize * family.vector >= 16 for spec in plan.specs)
-        yield name + ", unaligned" * (not family.aligned), kernel, (wide + 2) * vectors, (wide + 1) * vectors
-    for (function, measure), kernel in paged_work.KERNELS.items():
-        yield function.__name__ + ", measuring" * measure, kernel, 0, 0
-    yield "sums", norms.kernel_of(torch.bfloat16, aligned=True), 1, 0
-    yield "totals", norms.ADD_UP, 0, 0
+def instructions_for_a_tile(sass: str) -> int:
+    """That a thread issues on the shortest way round the loop that passes every store.
+
+    That way leaves out the branches for L2 decay and for a block whose values don't fit its grid.
+    """
+    code = re.findall(r"(?m)^\s+/\*\w{4,}\*/\s+(.*?)\s*;", sass)
+    stores = [place for place, text in enumerate(code) if "STG" in text]
+    return sum(_distance(code, start, stop) for start, stop in itertools.pairwise([stores[-1], *stores]))
+
+
+def _distance(code: Sequence[str], start: int, stop: int) -> int:
+    distances, queue = {start: 0}, [start]
+    for place in queue:
+        jump = re.search(r"BRA.*0x(\w+)$", text := code[place])
+        falls_through = text.startswith("@") or ("," in text if jump else text != "EXIT")
+        for following in ([int(jump[1], 16) // 16] if jump else []) + [place + 1] * falls_through:
+            if following == stop:
+                return distances[place] + 1
+            if following not in distances:
+                distances[following] = distances[place] + 1
+                queue.append(following)
+    raise ValueError("a store lies outside the loop")
+
+
+def _wide_accesses(step: Step) -> tuple[int, int]:
+    """The 128-bit loads and stores that a thread needs for the widest of its tensors."""
+    own = [spec.width * spec.dtype.itemsize for spec in step.family.coding.specs if not spec.per_block]
+    stored, widest = [step.dtype.itemsize, *own], max(step.dtype.itemsize, *own)
+    each = IN_THREAD.value * widest // 16 * step.aligned
+    return [*stored, step.dtype.itemsize].count(widest) * each, stored.count(widest) * each
+
+
+def rows_for(name: str, every: bool) -> Iterator[tuple[dict[str, Any], bool]]:
+    """With whether each is at fault."""
+    target = TARGETS[name]
+    for step in steps(name, every):
+        row, code = examine(kernel_of(step.family, step.aligned, target.warp_size), target)
+        loads, stores = _wide_accesses(step)
+        is_faulty = row["spilled"] or row["fp64"] or row["wide loads"] < loads or row["wide stores"] < stores
+        if name == "sm_90" and step in BUDGETS:
+            row["instructions an element"] = instructions_for_a_tile(code) / IN_THREAD.value
+            is_faulty |= row["instructions an element"] > BUDGETS[step][0] or row["registers"] > BUDGETS[step][1]
+        yield {"kernel": str(step), "target": name, **row}, is_faulty
+    for label, kernel in other_kernels():
+        row, _ = examine(kernel, target)
+        yield (
+            {"kernel": label, "target": name, **row},
+            row["spilled"] or row["fp64"] or (label == "sums" and not row["wide loads"]),
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--every", action="store_true", help="all combinations, which take a quarter of an hour")
+    parser.add_argument("--every", action="store_true", help="all combinations, which take half an hour")
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
     args = parser.parse_args()
-    rows, faults = [], []
-    for target in args.targets:
-        for name, kernel, loads, stores in kernels_for(TARGETS[target], args.every):
-            rows.append(row := {"kernel": name, "target": target, **examine(kernel, TARGETS[target])})
-            if row["spilled"] or row["fp64"] or row["wide loads"] < loads or row["wide stores"] < stores:
-                faults.append(row)
-    report("compiled_kernels", rows, keep=False)
-    print(f"{len(rows)} compilations, with at most {max(row['registers'] for row in rows)} registers.")
-    sys.exit("\n".join(map(str, faults)) or None)
+    found = [each for name in args.targets for each in rows_for(name, args.every)]
+    report("compiled_kernels", [row for row, _ in found], keep=False)
+    print(f"{len(found)} compilations, with at most {max(row['registers'] for row, _ in found)} registers.")
+    sys.exit("\n".join(str(row) for row, is_faulty in found if is_faulty) or None)
 
 
 if __name__ == "__main__":

@@ -102,8 +102,8 @@ class Backends:
         return _KERNEL_FOR.get(device.type, "torch") if self._requested == "auto" else self._requested
 
     def _obstacle(self, name: str, device: torch.device, dtype: torch.dtype, subclass: bool) -> str | None:
-        interpreted = self._triton is not None and self._triton.interpreted
-        if (device.type != "cpu") if interpreted else (_KERNEL_FOR.get(device.type) != name):
+        is_emulated = self._triton is not None and self._triton.is_emulated
+        if (device.type != "cpu") if is_emulated else (_KERNEL_FOR.get(device.type) != name):
             return f"a tensor on {device}"
         if dtype not in DTYPES:
             return f"a {dtype} tensor"
@@ -114,8 +114,6 @@ class Backends:
         if self._triton is None and "triton" not in self.failures:
             try:
                 self._triton = importlib.import_module("leanadam.backends.triton").TritonBackend()
-                if self._requested == "auto" and self._triton and self._triton.interpreted:
-                    raise ImportError("TRITON_INTERPRET is set")
             except Exception as error:  # a Triton that doesn't suit this Python can raise anything
                 self._fail("triton", error)
         return self._triton

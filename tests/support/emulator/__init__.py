@@ -27,7 +27,7 @@ def run_on_cpu_tensors():
     memory = Memory()
     torch.Tensor.data_ptr = lambda tensor: memory.address_of(tensor)
     Driver(memory).activate()
-    TritonBackend.interpreted = True
+    TritonBackend.is_emulated = True
 
 
 _DEVICE_MEMORY = Memory()

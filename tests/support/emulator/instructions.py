@@ -122,12 +122,17 @@ def _atomic(returns, space, operation, kind):
     return Meaning(kind if returns else None, ["u64", "u64", kind], expression, _point(space, bits(kind) // 8))
 
 
-def _matrix(operation, count):
+def _matrix(operation, count, transposed):
     """Eight lanes point to the rows of each 8 x 8 matrix of 16-bit values, and each lane holds two of its values."""
-    before, place = _point("shared", 16, f"low_bits({8 * int(count)})"), "((u32 *)m->at[8 * {} + lane / 4])[lane % 4]"
+    before = _point("shared", 16, f"low_bits({8 * int(count)})")
+
+    def place(matrix, half):
+        row, column = ("lane / 4", f"lane % 4 * 2 + {half}")[:: -1 if transposed else 1]
+        return f"((u16 *)m->at[8 * {matrix} + {row}])[{column}]"
+
     if operation == "ld":
-        return Meaning("u32", ["u64"] * 2, place.format("k"), before, whole_warp=True)
-    stores = (f"{place.format(number)} = source({2 + number})[lane]" for number in range(int(count)))
+        return Meaning("u32", ["u64"] * 2, f"{place('k', 0)} | (u32){place('k', 1)} << 16", before, whole_warp=True)
+    stores = (f"{place(k, half)} = source({2 + k})[lane] >> {16 * half}" for k in range(int(count)) for half in (0, 1))
     return Meaning(None, ["u64"] * (2 + int(count)), ", ".join(stores), before, whole_warp=True)
 
 
@@ -205,7 +210,7 @@ def _table(sizes):
         # Memory
         rf"(ld|st)\.(global|shared|param)(?:\.v([24]))?\.({_ANY})": _access,
         rf"(?:(atom)|red)\.(global|shared)\.(add|min|max|and|or|xor|exch)\.({_INT}|f32|f64)": _atomic,
-        r"(ld|st)matrix\.sync\.aligned\.(?:m8n8\.)?x([124])(?:\.m8n8)?\.shared\.b16": _matrix,
+        r"(ld|st)matrix\.sync\.aligned\.(?:m8n8\.)?x([124])(?:\.m8n8)?(\.trans)?\.shared\.b16": _matrix,
         # Across a warp
         r"shfl\.sync\.(up|down|bfly|idx)\.b32": _shuffle,
         r"redux\.sync\.(add|min|max|and|or|xor)\.([bsu]32)": _reduction,

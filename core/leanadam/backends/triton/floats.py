@@ -1,16 +1,14 @@
-"""Mirrors `leanadam/floats.py`."""
+"""Mirrors `leanadam/tensors/floats.py`."""
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from leanadam.backends.triton.launch import INTERPRETED
 from leanadam.tensors import floats
 
 ONE = tl.constexpr(floats.ONE)
 INFINITY = tl.constexpr(floats.INFINITY)
 MAGNITUDE = tl.constexpr(~floats.SIGN)
-_EXACT = tl.constexpr(INTERPRETED)  # which has no device library
 
 
 @triton.jit
@@ -25,14 +23,27 @@ def from_bits(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(values: tl.tensor) -> tl.tensor:
-    """Correctly rounded, for what a block has one of."""
-    return tl.div_rn(tl.full(values.shape, 1, tl.float32), values)
+    """Of normal values whose reciprocals are normal too. The fast one, refined by a step of Newton's."""
+    ones = tl.full(values.shape, 1, tl.float32)
+    estimate = divide(ones, values)
+    return tl.fma(estimate, tl.fma(-values, estimate, ones), estimate)
 
 
 @triton.jit
 def divide(numerators: tl.tensor, denominators: tl.tensor) -> tl.tensor:
-    """On a GPU, to two units in the last place, for a fifth of the instructions. No denominator may be subnormal."""
-    return numerators / denominators if _EXACT else libdevice.fast_dividef(numerators, denominators)
+    """To two units in the last place, for a fifth of the instructions. No denominator may be subnormal."""
+    return libdevice.fast_dividef(numerators, denominators)
+
+
+@triton.jit
+def quotient(numerators: tl.tensor, denominators: tl.tensor) -> tl.tensor:
+    """`numerators // denominators`, in a third of the instructions.
+
+    It must lie below 2**22, or at most at 2**23 if both are exact as floats. The estimate is then off by under a half.
+    """
+    inverse = reciprocal(denominators.to(tl.float32))
+    nearest = to_bits(tl.fma(numerators.to(tl.float32), inverse, 2.0**23)) - (ONE + (23 << 23))
+    return nearest + ((numerators - nearest * denominators) >> 31)
 
 
 @triton.jit
@@ -42,8 +53,8 @@ def tamed_bits(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_to_bf16(values: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """The 16 bits."""
-    return (tamed_bits(values) + (noise & 0xFFFF)) >> 16
+    """The 16 bits, given 16 of noise."""
+    return (tamed_bits(values) + noise) >> 16
 
 
 @triton.jit
@@ -67,9 +78,10 @@ def decode_small(codes: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexp
 
 @triton.jit
 def _fold(values: tl.tensor, noise: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+    """`noise` has as many bits as the rounding drops."""
     magnitude = tl.abs(values)
     folded = tl.maximum(magnitude, (magnitude + 4 / (1 << (1 << (EXPONENT - 1)))) * 0.5)
-    return tamed_bits(folded) + (noise & ((1 << (23 - MANTISSA)) - 1))
+    return tamed_bits(folded) + noise
 
 
 @triton.jit

@@ -1,28 +1,52 @@
-"""Mirrors `leanadam/noise.py`. A vector lies within one run, and so takes one hash."""
+"""Mirrors `leanadam/tensors/noise.py`.
+
+Hashing is dear, so a program does it once, for all its runs of 256 elements. Half of a warp's threads keep a run's
+offset each, and the other half its slope. A tile then fetches its hashes from the threads that hold them.
+"""
 
 import triton
 import triton.language as tl
 
+from leanadam.backends.triton.tiles import Tile, by_block, look_up
+from leanadam.tensors import noise
+
+RUN = tl.constexpr(noise.RUN)
+
+WEIGHT, SIGNED, POSITIVE, LAST_SIGNED = map(tl.constexpr, range(4))
+"""What random bits are for. The last are the bits that `SIGNED` had in the step before, which undo a dither."""
+
 
 @triton.jit
-def absorb(key: tl.tensor, value: tl.tensor) -> tl.tensor:
-    mixed = key + (value + 1) * 0x9E3779B97F4A7C15
+def hash_runs(seed: tl.tensor, stream: tl.tensor, count: tl.tensor, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """For each use, in the step that follows `count` others, from the run `first` on."""
+    lanes = tl.arange(0, LANES)
+    key = _absorb(_absorb(tl.zeros((), tl.uint64), seed), stream)
+    keys = _absorb(_absorb(key, count + (lanes != LAST_SIGNED)), tl.where(lanes == LAST_SIGNED, SIGNED, lanes))
+    hashes: tl.tuple = ()
+    for use in tl.static_range(4):
+        both = _absorb(look_up(keys, tl.full((LANES,), use, tl.int32)), first + lanes % (LANES // 2))
+        hashes += (tl.where(lanes < LANES // 2, both, both >> 32).to(tl.uint32),)
+    return hashes
+
+
+@triton.jit
+def draw(tile: Tile, USE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """The low `BITS` of each element's word. A vector lies within one run.
+
+    They are summed at the top of a register and shifted down, since one instruction can shift and add, but none can
+    mask and add.
+    """
+    hashes, places = tile.hashes[USE] << (32 - BITS), tile.indices % RUN
+    runs = (tile.indices // RUN % (hashes.numel // 2)).to(tl.int32)  # which only vectors that aren't real go past
+    offsets, slopes = look_up(hashes, runs), look_up(hashes, runs + hashes.numel // 2)
+    return by_block(tile, (offsets + places * slopes + tile.elements.to(tl.uint32) * slopes) >> (32 - BITS)).to(
+        tl.int32
+    )
+
+
+@triton.jit
+def _absorb(key: tl.tensor, value: tl.tensor) -> tl.tensor:
+    mixed = key + (value.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
     mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
     mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
     return mixed ^ (mixed >> 31)
-
-
-@triton.jit
-def keys_of_step(seed: tl.tensor, stream: tl.tensor, step: tl.tensor) -> tl.tuple:
-    """For the last step's `exp_avg`, and for this one's weight, `exp_avg` and `exp_avg_sq`."""
-    zero = tl.zeros((), tl.uint64)
-    key = absorb(absorb(zero, seed.to(tl.uint64)), stream.to(tl.uint64))
-    before, after = absorb(key, step.to(tl.uint64)), absorb(key, step.to(tl.uint64) + 1)
-    return absorb(before, zero + 1), absorb(after, zero), absorb(after, zero + 1), absorb(after, zero + 2)
-
-
-@triton.jit
-def draw(key: tl.tensor, first: tl.tensor, within: tl.tensor) -> tl.tensor:
-    """Whole words, of which a rounding takes the low bits. `first` is the index of each vector's first element."""
-    hashes = absorb(key, first >> 8)
-    return hashes.to(tl.int32) + ((first & 255).to(tl.int32) + within) * (hashes >> 32).to(tl.int32)

@@ -3,90 +3,71 @@
 import triton
 import triton.language as tl
 
-from leanadam.backends.triton import formats, noise, tiles, weights
-from leanadam.backends.triton.floats import divide
-from leanadam.backends.triton.launch import find_row
+from leanadam.backends.triton import formats, noise, tiles
+from leanadam.backends.triton.kernels import find_row, load_tuple
+from leanadam.backends.triton.tiles import Tile
 
-MOST_STATE_TENSORS = tl.constexpr(9)
-_LEAST_RMS = tl.constexpr(1e-3)
+FIELDS = tl.constexpr(15)
+"""In a row of the table, before the addresses of the state."""
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scalars", "counts", "skipped"])
 def step(
     table: tl.tensor,
-    FORMAT: tl.constexpr,
-    AMSGRAD: tl.constexpr,
-    MODE: tl.constexpr,
-    DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
-    TILES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    VECTORS: tl.constexpr,
-    VECTOR: tl.constexpr,
+    gradients: tl.tensor,
+    scalars: tl.tensor,
+    counts: tl.tensor,
+    skipped: tl.tensor,
+    RULE: tl.constexpr,
+    STATE: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
-    """A program has `TILES` tiles of `BLOCKS` blocks, each of at most `VECTORS` vectors of `VECTOR` elements.
+    """`launch.py` writes the table. `gradients` has the addresses of the gradients, which change more often."""
+    if tl.load(skipped) != 0:
+        return
+    row, program = find_row(table, FIELDS + STATE.tensors)
+    work, scalars_row, seed, stream, first_index, row_gap = row[0:6]
+    parameter, gradient, state = row[13:15], tl.load(gradients + work), row[FIELDS:]
+    first_block, block_count, start, rows_before, bounds = _blocks_of(program, row[6:13], SHAPE)
 
-    `work.describe` writes the row. Its lengths and indices count vectors.
-    """
-    row, program = find_row(table, 27)
-    block_count, blocks_in_row = tl.load(row).to(tl.int32), tl.load(row + 1).to(tl.uint32)
-    block_length, row_length = tl.load(row + 2).to(tl.int32), tl.load(row + 3)
-    first_index, row_gap = tl.load(row + 4), tl.load(row + 5)
-    old_key, weight_key, first_key, second_key = noise.keys_of_step(
-        tl.load(row + 6), tl.load(row + 7), tl.load(row + 8)
-    )
-    parameter, gradient = (tl.load(row + 10), tl.load(row + 11)), (tl.load(row + 12),)
-    state = _three(row + 13) + _three(row + 16) + _three(row + 19)
-    scalars = (row + 22).to(tl.pointer_type(tl.float32))
-    coefficients = _three(scalars) + _three(scalars + 3) + (tl.load(scalars + 6), tl.load(scalars + 7))
-    step_size, moves_weights, rms = tl.load(scalars + 8), tl.load(scalars + 9), tl.load(row + 9)
-    if rms != 0:
-        step_size *= tl.maximum(tl.load(rms.to(tl.pointer_type(tl.float32))), _LEAST_RMS)
+    index = first_index + start + rows_before * row_gap
+    hashes = noise.hash_runs(seed, stream, tl.load(counts + scalars_row), index // noise.RUN, SHAPE.lanes)
+    first_place = (index % noise.RUN).to(tl.int32)
+    numbers = load_tuple(scalars + scalars_row * RULE.scalars, RULE.scalars)
+    decay, step_size, moves_weights = numbers[0:3]
 
-    vectors, within = tl.arange(0, VECTORS)[None, :, None], tl.arange(0, VECTOR)[None, None, :]
-    block = program * (TILES * BLOCKS)
-    stop = tl.minimum(block + TILES * BLOCKS, block_count)
-    while block < stop:
-        blocks = block + tl.arange(0, BLOCKS)[:, None, None]
-        rows = (blocks.to(tl.uint32) // blocks_in_row).to(tl.int64)
-        columns = (blocks - rows * blocks_in_row.to(tl.int64)) * block_length
-        exists = blocks < stop
-        inside = vectors < tl.where(exists, tl.minimum(row_length - columns, block_length).to(tl.int32), 0)
-        starts = rows * row_length + columns + vectors
-        offsets, indices = starts * VECTOR + within, ((starts + first_index + rows * row_gap) * VECTOR).to(tl.uint64)
-        place = (offsets, inside, blocks.to(tl.int64), exists)
+    blocks, elements = tl.arange(0, SHAPE.blocks)[:, None, None], tl.arange(0, SHAPE.vector)[None, :]
+    for block in range(0, block_count, SHAPE.blocks):
+        exists = (blocks == 0) | (blocks < block_count - block)
+        vectors, further, inside = tiles.deal_out(bounds, block, SHAPE)
+        indices = (first_place + (vectors + further) * SHAPE.vector).to(tl.uint32)
+        tile = Tile(start, vectors, further, inside, elements, first_block + block, blocks, exists, hashes, indices)
 
-        values = weights.load((parameter,) + place, MODE, DTYPE)
-        grad = tiles.load_floats((gradient,) + place, 0, GRAD_DTYPE)
-        moments = formats.decode((state,) + place, noise.draw(old_key, indices, within), FORMAT, AMSGRAD)
-        values, moments = _update(values, grad, moments, coefficients, step_size, AMSGRAD)
+        weights = WEIGHTS.mode.load(WEIGHTS.mode, tile, parameter, WEIGHTS.dtype)
+        grad = tiles.load_floats(tile, gradient, WEIGHTS.grad_dtype)
+        direction, moments = RULE.update(weights, grad, formats.decode(STATE, tile, state, ()), numbers[3:])
         if moves_weights != 0:
-            weights.store((parameter,) + place, values, noise.draw(weight_key, indices, within), MODE, DTYPE)
-        drawn = (noise.draw(first_key, indices, within), noise.draw(second_key, indices, within))
-        formats.encode((state,) + place, moments, drawn, FORMAT, AMSGRAD)
-        block += BLOCKS
+            WEIGHTS.mode.store(WEIGHTS.mode, tile, parameter, WEIGHTS.dtype, weights * decay - direction * step_size)
+        formats.encode(STATE, tile, state, (), moments)
 
 
 @triton.jit
-def _three(fields: tl.tensor) -> tl.tuple:
-    return tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+def _blocks_of(program: tl.tensor, fields: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """The program's first block, how many it has, its first element and row, and where its blocks start, in vectors.
 
+    A program stays within a stretch: blocks whose elements are consecutive in the random stream.
+    """
+    columns, block_size, in_row = fields[0], fields[1], fields[2].to(tl.uint32)
+    origin, in_stretch, in_program = fields[3].to(tl.uint32), fields[4].to(tl.uint32), fields[5].to(tl.uint32)
+    stretch = program.to(tl.uint32) // fields[6].to(tl.uint32)
+    before = (program.to(tl.uint32) - stretch * fields[6].to(tl.uint32)) * in_program
+    first, count = origin + stretch * in_stretch + before, tl.minimum(in_program, in_stretch - before)
+    row = first // in_row
+    in_first_row = first - row * in_row
 
-@triton.jit
-def _update(
-    values: tl.tensor,
-    grad: tl.tensor,
-    moments: tl.tuple,
-    coefficients: tl.tuple,
-    step_size: tl.tensor,
-    AMSGRAD: tl.constexpr,
-) -> tl.tuple:
-    """Mirrors `rules.update`. On a GPU the root is the fast one, as the division is."""
-    grad_scale, l2, beta1, first_gain, beta2, second_gain, eps, decay = coefficients
-    if l2 != 0:
-        grad = grad * grad_scale + values * l2
-    exp_avg = moments[0] * beta1 + grad * first_gain
-    scaled = grad * second_gain
-    exp_avg_sq = moments[1] * beta2 + scaled * scaled
-    largest = tl.where(moments[2] >= exp_avg_sq, moments[2], exp_avg_sq) if AMSGRAD else exp_avg_sq
-    return values * decay - divide(exp_avg, tl.sqrt(largest) + eps) * step_size, (exp_avg, exp_avg_sq, largest)
+    blocks = tl.minimum(tl.arange(0, SHAPE.lanes).to(tl.uint32), count)
+    shortfall = (in_row.to(tl.int64) * block_size - columns).to(tl.uint32)
+    bounds = (blocks * block_size.to(tl.uint32) - (in_first_row + blocks) // in_row * shortfall) // SHAPE.vector
+    start = row.to(tl.int64) * columns + in_first_row.to(tl.int64) * block_size
+    return first.to(tl.int64), count.to(tl.int32), start, row.to(tl.int64), bounds.to(tl.int32)

@@ -1,10 +1,9 @@
-"""Mirrors `leanadam/weights.py`."""
+"""Mirrors `leanadam/weights.py`. A mode's `tensors` are the addresses of the weights and of its extra bits."""
 
 import triton
 import triton.language as tl
 
-from leanadam import weights as modes
-from leanadam.backends.triton import tiles
+from leanadam.backends.triton import noise, tiles
 from leanadam.backends.triton.floats import (
     INFINITY,
     MAGNITUDE,
@@ -14,57 +13,77 @@ from leanadam.backends.triton.floats import (
     tamed_bits,
     to_bits,
 )
-
-WEIGHTS, EXTRA_BITS = tl.constexpr(0), tl.constexpr(1)
-"""Their numbers among the tile's addresses."""
-
-STOCHASTIC, KAHAN, RESIDUAL, EXACT = (
-    tl.constexpr(mode.id) for mode in (modes.STOCHASTIC, modes.KAHAN, modes.RESIDUAL, modes.EXACT)
-)
+from leanadam.backends.triton.parts import Part
+from leanadam.backends.triton.tiles import Tile
 
 
 @triton.jit
-def load(tile: tl.tuple, MODE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    values = tiles.load_floats(tile, WEIGHTS, DTYPE)
-    if MODE == KAHAN:
-        error, binade = tiles.load_floats(tile, EXTRA_BITS, tl.bfloat16), to_bits(values) & INFINITY
-        if DTYPE == tl.bfloat16:
-            half_spacing = from_bits(tl.maximum(binade, 1 << 23)) * (1 / 256)
-        else:
-            half_spacing = from_bits(tl.maximum(binade, 113 << 23)) * (1 / 2048)
-        values = tl.where(tl.abs(error) <= half_spacing, values + error, values)
-    elif MODE == RESIDUAL:
-        values = _with_remainder(values, tiles.load(tile, EXTRA_BITS, tl.int8).to(tl.int32) << 8)
-    elif MODE == EXACT:
-        values = _with_remainder(values, tiles.load(tile, EXTRA_BITS, tl.int16).to(tl.int32))
-    return values
+def _load_plain(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    return tiles.load_floats(tile, tensors[0], DTYPE)
 
 
 @triton.jit
-def store(tile: tl.tuple, values: tl.tensor, noise: tl.tensor, MODE: tl.constexpr, DTYPE: tl.constexpr) -> None:
-    if MODE == RESIDUAL:
-        bits = tamed_bits(values) + (noise & 0xFF)
-        tiles.store(tile, WEIGHTS, tl.int16, (bits + 0x8000) >> 16)
-        tiles.store(tile, EXTRA_BITS, tl.int8, bits >> 8)
-    elif MODE == EXACT:
-        bits = tamed_bits(values)
-        tiles.store(tile, WEIGHTS, tl.int16, (bits + 0x8000) >> 16)
-        tiles.store(tile, EXTRA_BITS, tl.int16, bits)
+def _store_nearest(
+    SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, DTYPE: tl.constexpr, values: tl.tensor
+) -> tl.tensor:
+    """Returns what it stored."""
+    if DTYPE == tl.bfloat16:
+        upper = round_to_bf16(values, 0x7FFF + ((to_bits(values) >> 16) & 1))  # ties go to even
+        tiles.store(tile, tensors[0], tl.int16, upper)
+        rounded = from_bits(upper << 16)
     else:
-        if DTYPE == tl.bfloat16:
-            to_nearest_even = 0x7FFF + ((to_bits(values) >> 16) & 1)
-            upper = round_to_bf16(values, noise if MODE == STOCHASTIC else to_nearest_even)
-            tiles.store(tile, WEIGHTS, tl.int16, upper)
-            rounded = from_bits(upper << 16)
-        else:
-            rounded = (round_small(values, noise, 5, 10) if MODE == STOCHASTIC else values).to(DTYPE)
-            tiles.store(tile, WEIGHTS, DTYPE, rounded)
-        if MODE == KAHAN:
-            tiles.store(tile, EXTRA_BITS, tl.int16, round_to_bf16(values - rounded.to(tl.float32), noise))
+        tiles.store(tile, tensors[0], DTYPE, values)
+        rounded = values.to(DTYPE).to(tl.float32)
+    return rounded
 
 
 @triton.jit
-def _with_remainder(values: tl.tensor, remainder: tl.tensor) -> tl.tensor:
-    bits = to_bits(values)
-    magnitude = bits & MAGNITUDE
+def _store_stochastic(
+    SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, DTYPE: tl.constexpr, values: tl.tensor
+) -> None:
+    if DTYPE == tl.bfloat16:
+        tiles.store(tile, tensors[0], tl.int16, round_to_bf16(values, noise.draw(tile, noise.WEIGHT, 16)))
+    else:
+        tiles.store(tile, tensors[0], DTYPE, round_small(values, noise.draw(tile, noise.WEIGHT, 13), 5, 10))
+
+
+@triton.jit
+def _load_kahan(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    values, error = tiles.load_floats(tile, tensors[0], DTYPE), tiles.load_floats(tile, tensors[1], tl.bfloat16)
+    if DTYPE == tl.bfloat16:
+        half_spacing = from_bits(tl.maximum(to_bits(values) & INFINITY, 1 << 23)) * (1 / 256)
+    else:
+        half_spacing = from_bits(tl.maximum(to_bits(values) & INFINITY, 113 << 23)) * (1 / 2048)
+    return tl.where(tl.abs(error) <= half_spacing, values + error, values)
+
+
+@triton.jit
+def _store_kahan(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, DTYPE: tl.constexpr, values: tl.tensor) -> None:
+    error = values - _store_nearest(SELF, tile, tensors, DTYPE, values)
+    tiles.store(tile, tensors[1], tl.int16, round_to_bf16(error, noise.draw(tile, noise.WEIGHT, 16)))
+
+
+@triton.jit
+def _load_remainder(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    bits = to_bits(tiles.load_floats(tile, tensors[0], DTYPE))
+    remainder, magnitude = tiles.load(tile, tensors[1], SELF.dtype).to(tl.int32) << SELF.dropped_bits, bits & MAGNITUDE
     return from_bits(bits + tl.where((magnitude == 0) | (magnitude >= INFINITY), 0, remainder))
+
+
+@triton.jit
+def _store_remainder(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, DTYPE: tl.constexpr, values: tl.tensor) -> None:
+    bits = tamed_bits(values)
+    if SELF.dropped_bits > 0:
+        bits += noise.draw(tile, noise.WEIGHT, SELF.dropped_bits)
+    tiles.store(tile, tensors[0], tl.int16, (bits + 0x8000) >> 16)
+    tiles.store(tile, tensors[1], SELF.dtype, bits >> SELF.dropped_bits)
+
+
+MODES = {
+    "wide": Part(load=_load_plain, store=_store_nearest),
+    "nearest": Part(load=_load_plain, store=_store_nearest),
+    "stochastic": Part(load=_load_plain, store=_store_stochastic),
+    "kahan": Part(load=_load_kahan, store=_store_kahan),
+    "residual": Part(load=_load_remainder, store=_store_remainder, dtype=tl.int8, dropped_bits=8),
+    "exact": Part(load=_load_remainder, store=_store_remainder, dtype=tl.int16, dropped_bits=0),
+}
