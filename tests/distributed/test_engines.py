@@ -87,13 +87,16 @@ def test_a_process_group_makes_the_norm_global():
 def count_collectives():
     model = make_model("scaled", "rows", [(5, 3)] * 20)
     optimizer = leanadam.AdamWScale(model.parameters(), max_grad_norm=1.0)
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        take_steps(model, optimizer, range(1))
-    return all_reduce.call_count
+    counts = []
+    for step in range(2):
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            take_steps(model, optimizer, [step])
+        counts.append(all_reduce.call_count)
+    return counts
 
 
-def test_the_norm_and_all_rms_take_one_collective_each():
-    assert on_ranks(2, count_collectives) == [2, 2]
+def test_the_norm_all_rms_and_all_new_streams_take_one_collective_each():
+    assert on_ranks(2, count_collectives) == [[3, 2], [3, 2]]
 
 
 def taking_gradients():

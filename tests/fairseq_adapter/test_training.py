@@ -6,7 +6,7 @@ import torch
 
 import leanadam
 from leanadam import cli
-from leanadam.formats import FORMATS
+from leanadam.formats import FORMATS_BY_ID
 from support.fairseq_runs import fairseq, outcome, train
 from support.ranks import on_ranks
 from support.training import assert_same, relative_error
@@ -22,7 +22,7 @@ SETTINGS = [
 
 
 def formats(saved):
-    return {name for name, each in FORMATS.items() if each.id in {entry["format"] for entry in saved["state"].values()}}
+    return {FORMATS_BY_ID[entry["format"]].name for entry in saved["state"].values()}
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(leanadam.VARIANTS)))

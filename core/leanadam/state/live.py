@@ -45,10 +45,10 @@ def read_live(
         given = {name: given.get(name, torch.zeros((), device="cpu").expand(shard.local_shape)) for name in names}
     if not (coded.names or given):
         return blank._replace(step=read_step(entry.get("step", 0)))
-    if missing := [key for key in ("step", *names) if key not in (*entry, *coded.names, *given)]:
+    if missing := [key for key in names if key not in (*coded.names, *given)]:
         raise UnreadableError(f"it lacks {missing}")
 
-    step = read_step(entry["step"])
+    step = read_step(entry.get("step", 0))
     if coded.stored:
         source = _with_stored(blank, coded.stored.recounted(coded.step, seed, step), step).with_moments(given)
     else:
@@ -59,8 +59,11 @@ def read_live(
             )
             source = _with_stored(blank, empty._replace(tensors=given), step)
         source = source._replace(stream=last and last.recounted(step if count is None else count, seed, step).stream)
-    is_reset = step == 0 and _is_zero(source, math.prod(shard.local_shape))
-    return blank if is_reset else source._replace(is_made_up=bool(given))
+    if step == 0 and _is_zero(source, math.prod(shard.local_shape)):
+        return blank
+    if "step" not in entry:
+        raise UnreadableError("it lacks ['step']")
+    return source._replace(is_made_up=bool(given))
 
 
 def read_codes(entry: Mapping[Any, Any], shard: Shard, rule: Rule, param: Tensor) -> Source:

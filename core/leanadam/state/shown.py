@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanadam.formats.stored import Stored
 from leanadam.state.marks import MARKS, VERSION, marks
+from leanadam.state.values import UnreadableError
 from leanadam.tensors.stand_in import StandIn
 
 STEP, COUNT, EDITED = range(3)
@@ -96,7 +97,7 @@ def unpack_marks(value: Any) -> dict[str, int] | None:
         return None
     numbers: list[Any] = value.tolist() if isinstance(value, Tensor) and value.shape == (_PACKING.size,) else [None]
     if numbers[0] != VERSION or not all(number in range(256) for number in numbers):
-        raise ValueError(f"its 'marks', which say how its moments are coded, were edited. {WAY_OUT}")
+        raise UnreadableError("its 'marks', which say how its moments are coded, were edited")
     return dict(zip((*MARKS, "seed", "step"), _PACKING.unpack(bytes(map(int, numbers))), strict=True))
 
 

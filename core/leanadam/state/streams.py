@@ -7,22 +7,26 @@ a run and under any sharding, and it changes as soon as a weight does.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from leanadam.tensors.layout import TILE
 from leanadam.tensors.shards import local, sum_over_shards
 from leanadam.tensors.subclasses import plain
 
 _PATTERNS = {2: torch.int16, 4: torch.int32}
 
 
-def new_streams(params: Sequence[Tensor], positions: Sequence[int]) -> list[int]:
-    """It is a collective, if a parameter is sharded."""
-    totals = [_sum_of_patterns(param) for param in params]
+def new_streams(
+    params: Sequence[Tensor], extra_bits: Sequence[Iterable[Tensor]], positions: Sequence[int]
+) -> list[int]:
+    """A weight mode's extra bits count as part of the weights. It is a collective, if a parameter is sharded."""
+    patterns = [_sum_of_patterns(param) for param in params]  # all are queued before the host waits for one
+    totals = [int(total) + sum(map(_sum_of_bytes, bits)) for total, bits in zip(patterns, extra_bits, strict=True)]
     # In bytes, whose sums over the ranks even fp32 holds exactly.
-    digits = [list((int(total) % 2**32).to_bytes(4, "little")) for total in totals]
+    digits = [list((total % 2**32).to_bytes(4, "little")) for total in totals]
     summed = sum_over_shards(torch.tensor(digits, dtype=torch.float64, device="cpu"), params).tolist()
     sums = (sum(int(digit) << 8 * place for place, digit in enumerate(row)) for row in summed)
     return [
@@ -35,3 +39,9 @@ def _sum_of_patterns(param: Tensor) -> Tensor | int:
     """It wraps, and so needs no wider copy. Nothing about an fp64 parameter is rounded at random."""
     dtype = _PATTERNS.get(param.itemsize)
     return plain(local(param.detach())).view(dtype).sum(dtype=dtype) if dtype else 0
+
+
+def _sum_of_bytes(tensor: Tensor) -> int:
+    return int(
+        sum(part.sum(dtype=torch.int32) % 2**16 for part in tensor.reshape(-1).view(torch.uint8).split(4 * TILE))
+    )

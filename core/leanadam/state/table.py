@@ -147,8 +147,11 @@ class StateTable:
         positions = {
             each.param: self._zero.position(each.param) if self._zero else each.position for each, _ in sources
         }
-        if fresh := [member.param for member, source in sources if source.stream is None and not source.step]:
-            positions.update(zip(fresh, new_streams(fresh, [positions[param] for param in fresh]), strict=True))
+        if fresh := {
+            each.param: own.extra_bits.values() for each, own in sources if own.stream is None and not own.step
+        }:
+            new = new_streams(list(fresh), list(fresh.values()), [positions[param] for param in fresh])
+            positions.update(zip(fresh, new, strict=True))
         return [positions[member.param] if source.stream is None else source.stream for member, source in sources]
 
     def wrap(self, among: Iterable[Member], state: State) -> None:

@@ -7,6 +7,7 @@ own stream where a caching allocator could have given it to someone else. Operat
 
 import contextlib
 import dataclasses
+import functools
 import types
 import weakref
 
@@ -89,6 +90,8 @@ class DeviceTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
+        if _is_composite(op):  # which comes whole from within another subclass's dispatch
+            return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if op is aten.copy_.default:
             return _copy(*args, **kwargs)
         if op is aten._to_copy.default:
@@ -108,6 +111,11 @@ class DeviceTensor(torch.Tensor):
         return _compute(op, args, kwargs)
 
 
+@functools.cache
+def _is_composite(op):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
 def _values(tree):
     return tree_map_only(DeviceTensor, lambda tensor: tensor.values, tree)
 
@@ -120,6 +128,9 @@ def _compute(op, args, kwargs):
     def run():
         return op(*host_args, **host_kwargs)
 
+    if op.namespace == "c10d":
+        TIMELINE.current.synchronize()
+        return run()
     if op in _BLOCKING:
         TIMELINE.current.synchronize()
     if op._schema.is_mutable:

@@ -1,0 +1,64 @@
+"""Signatures stay literal, for IDEs and LightningCLI. These tests hold them and the configs to the table."""
+
+import dataclasses
+import inspect
+import typing
+
+import pytest
+
+import leanadam
+from leanadam.formats import FORMATS
+from leanadam.gradients import SOURCES
+from leanadam.options import keywords
+from leanadam.options.table import OPTIONS
+from leanadam.placement import PLACEMENTS
+from leanadam.rules import RULES
+from leanadam.weights import WEIGHT_MODES
+from support.training import make_params
+
+SHARED = {name for name, option in OPTIONS.items() if option.scope != "rule"} - {"rule"}
+
+
+def test_adams_signature_has_the_tables_options_and_defaults():
+    parameters = dict(list(inspect.signature(leanadam.Adam).parameters.items())[1:])
+    assert {name: each.default for name, each in parameters.items()} == {
+        name: OPTIONS[name].default for name in (*SHARED, *RULES["adam"].keys)
+    }
+
+
+def test_the_typed_keywords_are_the_tables_and_have_the_signatures_types():
+    hints, literal = typing.get_type_hints(keywords.AdamOptions), typing.get_type_hints(leanadam.Adam.__init__)
+    assert {name for name in hints if OPTIONS[name].scope != "rule"} == SHARED
+    assert hints == {name: literal[name] for name in hints}
+    assert all(OPTIONS[name].scope == "optimizer" for name in typing.get_type_hints(keywords.Settings))
+
+
+def test_each_literal_names_what_exists():
+    assert set(typing.get_args(keywords.StateName)) == set(FORMATS)
+    assert set(typing.get_args(keywords.WeightsName)) == {"auto", *WEIGHT_MODES}
+    assert set(typing.get_args(keywords.PlacementName)) == set(PLACEMENTS)
+    assert set(typing.get_args(keywords.GradientsName)) == set(SOURCES)
+
+
+def test_a_config_has_every_option_that_text_can_give():
+    defaults = {field.name: field.default for field in dataclasses.fields(leanadam.Config)}
+    assert SHARED - defaults.keys() <= {
+        "state",
+        "state_overrides",
+        "process_group",
+        "foreach",
+        "fused",
+        "capturable",
+        "differentiable",
+    }
+    assert defaults == {name: OPTIONS[name].default for name in defaults} | {"weight_decay": 1e-2}
+
+
+@pytest.mark.parametrize("variant", leanadam.VARIANTS.values(), ids=leanadam.VARIANTS)
+def test_a_variants_config_has_its_classs_defaults_and_help_for_each(variant):
+    config = variant.config()
+    by_config, by_class = config.build(make_params()), config.optimizer_class(make_params())
+    assert (by_config.defaults, by_config.memory()) == (by_class.defaults, by_class.memory())
+    assert all(config.options().values())
+    with pytest.raises(TypeError, match="momentum"):
+        config.optimizer_class(make_params(), momentum=0.9)
