@@ -1,3 +1,4 @@
+import collections
 import json
 import multiprocessing
 import os
@@ -6,6 +7,8 @@ import re
 import signal
 from unittest import mock
 
+import numpy
+import omegaconf
 import pytest
 import safetensors.torch
 import torch
@@ -80,6 +83,31 @@ def test_another_kind_of_optimizer_beside_an_adam_is_carried_over(optimizer, tmp
     same, converted = torch.load(tmp_path / "out.pt")["optimizer_states"]
     assert_same(same, other)
     assert "moments_int4" in converted["state"][0]
+
+
+class Bundle(dict):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Bundle, lambda items: collections.defaultdict(dict, items)])
+def test_an_optimizer_in_other_kinds_of_dict_with_hydras_betas_is_converted(kind, tmp_path):
+    saved = train(torch.optim.AdamW(make_params()), 1).state_dict()
+    saved["param_groups"][0] |= {"betas": omegaconf.ListConfig([0.8, 0.9]), "lr": numpy.float64(0.5)}
+    saved["state"] = kind({key: kind(entry) for key, entry in saved["state"].items()})
+    torch.save(kind({"optimizer": kind(saved)}), tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", "--to", "int4", "-o", tmp_path / "out.pt")
+    converted = torch.load(tmp_path / "out.pt", weights_only=False)
+    assert type(converted) is type(kind({}))
+    assert "moments_int4" in converted["optimizer"]["state"][0]
+    assert [converted["optimizer"]["param_groups"][0][key] for key in ("betas", "lr")] == [[0.8, 0.9], 0.5]
+
+
+def test_state_that_needs_its_own_code_is_not_called_damaged(tmp_path):
+    saved = train(torch.optim.AdamW(make_params()), 1).state_dict()
+    saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].numpy()
+    torch.save(saved, tmp_path / "file")
+    with pytest.raises(SystemExit, match=r"parameter 0: its state holds an object from numpy.*without running"):
+        run("inspect", tmp_path / "file")
 
 
 def test_nothing_is_overwritten_or_left_half_written(file):

@@ -1,4 +1,6 @@
+import cProfile
 import json
+import pstats
 import sys
 
 import pytest
@@ -11,6 +13,7 @@ import leanadam_lightning
 from leanadam.cli import main
 from llama_8b import LLAMA_8B
 from support.networks import make_network
+from support.training import run_python
 
 
 def planned(capsys, model, *flags):
@@ -44,6 +47,30 @@ def test_more_gpus_share_the_state_and_more_tokens_take_more(capsys):
     assert four["optimizer_device_bytes"] == pytest.approx(one["optimizer_device_bytes"] / 4, rel=0.01)
     assert long["estimated_activation_bytes"] == 2 * one["estimated_activation_bytes"]
     assert (one["fits"], four["fits"]) == (False, True)
+
+
+def test_the_work_does_not_grow_with_the_model(capsys):
+    def calls_to_plan(count):
+        with cProfile.Profile() as profile:
+            planned(capsys, count)
+        return pstats.Stats(profile).total_calls
+
+    assert calls_to_plan("10T") < 5 * calls_to_plan("10B")
+
+
+def test_a_sample_of_a_large_model_gives_its_buffers(capsys, monkeypatch):
+    sampled = planned(capsys, "70B")["configurations"]
+    monkeypatch.setattr("leanadam.planner.estimates._FILLS_BUFFERS", 10**13)
+    for row, whole in zip(sampled, planned(capsys, "70B")["configurations"], strict=True):
+        for key in ("optimizer_device_bytes", "optimizer_host_bytes"):
+            assert row[key] == pytest.approx(whole[key], abs=10**6)
+
+
+def test_planning_for_a_count_imports_nothing_slow():
+    program = "import sys, leanadam.cli; leanadam.cli.main(sys.argv[1:]); print(*sys.modules)"
+    words = run_python("-c", program, "plan", "8B", "--gpu", "24GB", "--ram", "64GB").split()
+    assert "leanadam.planner" in words
+    assert not {"torch._dynamo", "sympy", "triton", "transformers"} & set(words)
 
 
 def test_frozen_parameters_take_only_their_weights():

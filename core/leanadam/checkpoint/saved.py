@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from leanadam.checkpoint.entries import claimed_shape, is_ours, read_entry
 from leanadam.checkpoint.foreign import author, refuse_partitions
 from leanadam.checkpoint.outline import read_outline
+from leanadam.checkpoint.pickles import Opaque
 from leanadam.formats import FP64
 from leanadam.options.checks import integer
 from leanadam.options.groups import rule_of
@@ -46,7 +47,7 @@ class SavedState(NamedTuple):
 class SavedOptimizer(NamedTuple):
     place: str
     """The keys that lead to it in the file."""
-    state_dict: dict[str, Any]
+    state_dict: MutableMapping[str, Any]
     groups: list[dict[str, Any]]
     states: list[SavedState]
 
@@ -61,28 +62,28 @@ def optimizers_in(contents: Any) -> list[SavedOptimizer]:
     return found
 
 
-def _has_betas(state_dict: dict[str, Any]) -> bool:
+def _has_betas(state_dict: Mapping[str, Any]) -> bool:
     groups = state_dict["param_groups"]
     return not isinstance(groups, list | tuple) or any(
         not isinstance(each, Mapping) or "betas" in each for each in groups
     )
 
 
-def _search(value: Any, place: str, depth: int, seen: set[int]) -> Iterator[tuple[str, dict[str, Any]]]:
-    if not isinstance(value, dict | list | tuple) or id(value) in seen:
+def _search(value: Any, place: str, depth: int, seen: set[int]) -> Iterator[tuple[str, MutableMapping[str, Any]]]:
+    if not isinstance(value, Mapping | list | tuple) or id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, dict):
+    if isinstance(value, MutableMapping):
         refuse_partitions(value)
         if "param_groups" in value:
             yield place, value
             return
     if depth:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _search(item, f"{place}[{key!r}]", depth - 1, seen)
 
 
-def _read(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
+def _read(place: str, state_dict: MutableMapping[str, Any]) -> SavedOptimizer:
     groups, entries = read_outline(state_dict)
     members = [
         (group, *pair)
@@ -102,8 +103,15 @@ def _read(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
             seed = integer("seed", group.get("seed", 0), 0, 2**63 - 1)
             source = read_entry(entry, torch.empty(0), Shard.whole(shape), rule, seed)
         except ValueError as error:
-            raise ValueError(f"{label}: {str(error).rstrip('.')}.") from error
+            raise ValueError(f"{label}: {_unbuilt_part(entry) or str(error).rstrip('.')}.") from error
         if source.names:
             source = source._replace(stream=position if source.stream is None else source.stream)
             states.append(SavedState(key, label, group, entry, shape, source))
     return SavedOptimizer(place, state_dict, groups, states)
+
+
+def _unbuilt_part(entry: Any) -> str | None:
+    """An entry with an object in place of a tensor or a number is not damaged, though it can't be read."""
+    parts = [entry, *(entry.values() if isinstance(entry, Mapping) else ())]
+    name = next((each.name for each in parts if type(each) is Opaque), None)
+    return name and f"its state holds an object from {name}, which can't be read without running that code"

@@ -15,6 +15,7 @@ import torch
 
 from leanadam.checkpoint.export import torch_group
 from leanadam.checkpoint.files import has_checksums, write_file
+from leanadam.checkpoint.pickles import Opaque
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
 from leanadam.cli.opening import NO_CHECKSUMS, add_file_argument, as_path, file_in, open_checkpoint, progress_bar
 from leanadam.cli.output import staged
@@ -127,7 +128,9 @@ def _converted(
 ) -> dict[str, Any]:
     storage = {"state": "fp32" if target == "torch" else target, "block_size": block_size}
     groups = [{"seed": 0, **group, **storage} for group in optimizer.groups]
-    options = {id(old): read_group(completed(dict(new), {})) for old, new in zip(optimizer.groups, groups, strict=True)}
+    options = {
+        id(old): read_group(completed(_built(new), {})) for old, new in zip(optimizer.groups, groups, strict=True)
+    }
 
     def empty(state: SavedState) -> Stored:
         weights, (rule, _, asked, seed) = (
@@ -152,6 +155,11 @@ def _converted(
         entries[state.key] = {**state.source.others, **own}
         bar.update(stored.layout.size)
     return {"state": entries, "param_groups": groups}
+
+
+def _built(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what is only carried over, such as betas in one of Hydra's lists."""
+    return {key: value for key, value in group.items() if not isinstance(value, Opaque)}
 
 
 def _for_torch(converted: Mapping[str, Any], is_fairseq: bool) -> dict[str, Any]:

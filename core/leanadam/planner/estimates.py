@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from leanadam.tensors.shards import Shard
 
 _GPU = torch.device("cuda")
 _RUNTIME_DEVICE_BYTES, _RUNTIME_HOST_BYTES = 10**9, 4 * 10**9  # of a process, before it holds any tensor
+_FILLS_BUFFERS = 10**10  # elements
 
 _ON_HOST = {"state": "int8", "weights": "stochastic", "placement": "cpu"}
 _ON_DISK = {"placement": "disk", "offload_dir": "offload"}
@@ -54,17 +56,17 @@ class Job(NamedTuple):
 
 def estimate(job: Job, options: dict[str, str]) -> Estimate:
     """Device figures are for one GPU, and the others for the machine."""
-    shards = [weight.on_first_of(job.gpus) for weight in job.model.weights]
+    counts = Counter(job.model.weights)  # layers repeat, so there are few distinct tensors
+    trained = Counter({weight: count for weight, count in counts.items() if weight.trains})
+    largest = max(weight.nbytes for weight in trained)
     optimizer = optimizer_bytes(job.model.weights, job.gpus, options)
-    sizes = [weight.size * weight.dtype.itemsize for weight in job.model.weights if weight.trains]
-    if "gradients" in options:
-        gradients = min(2 * max(sizes), sum(sizes))
-    else:
-        gradients = sum(shard.size * shard.dtype.itemsize for shard in shards if shard.trains)
-    weights = sum(shard.size * shard.dtype.itemsize for shard in shards)
+    weights = _shard_bytes(counts, job.gpus)
+    gradients = (
+        min(2 * largest, _shard_bytes(trained, 1)) if "gradients" in options else _shard_bytes(trained, job.gpus)
+    )
     if job.gpus > 1:  # FSDP2 holds two layers whole, and the embeddings, and one layer's whole gradients
-        layer = sum(weight.size * weight.dtype.itemsize for weight in job.model.weights) // job.model.layers
-        weights, gradients = weights + 2 * layer + 2 * max(sizes), gradients + layer
+        layer = _shard_bytes(counts, 1) // job.model.layers
+        weights, gradients = weights + 2 * layer + 2 * largest, gradients + layer
     activations = _activation_bytes(job)
     device = weights + gradients + optimizer["device"] + activations + _RUNTIME_DEVICE_BYTES
     host = job.gpus * (optimizer["host"] + _RUNTIME_HOST_BYTES)
@@ -85,16 +87,31 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
 def optimizer_bytes(weights: tuple[Weight, ...], ranks: int, options: dict[str, str]) -> Counter[str]:
     """By tier, as the first rank's `memory()` will give them."""
     stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
-    storage, states = read_group(completed({}, options)).storage, []
-    for weight in (weight for weight in weights if weight.trains):
+    storage, trained = read_group(completed({}, options)).storage, [weight for weight in weights if weight.trains]
+    tiers, states = Counter[str](), {}
+    for weight, count in Counter(trained).items():
         coding = choose_coding(storage, weight.shape, weight.dtype, stepper.placement.automatic_weights)
         shard = Shard.whole(weight.shape)._replace(local_shape=weight.on_first_of(ranks).shape)
-        states.append(Stored.empty(coding, shard, _GPU, weight.dtype))
-    tiers = forecast_buffer_bytes(stepper, states)
-    tiers["host"] += stepper.gradients.forecast_bytes(states)
-    for state in states:
-        tiers.update(bytes_by_tier(state, stepper.placement))
+        states[weight] = Stored.empty(coding, shard, _GPU, weight.dtype)
+        tiers.update({tier: count * size for tier, size in bytes_by_tier(states[weight], stepper.placement).items()})
+    in_order = [states[weight] for weight in trained]
+    tiers.update(forecast_buffer_bytes(stepper, list(_enough_to_fill_buffers(in_order))))
+    tiers["host"] += stepper.gradients.forecast_bytes(in_order)
     return tiers
+
+
+def _enough_to_fill_buffers(states: list[Stored]) -> Iterator[Stored]:
+    """A forecast of buffers walks every tile. Once they have been filled many times, repeated tensors add little."""
+    elements, seen = 0, set()
+    for state in states:
+        if elements < _FILLS_BUFFERS or id(state) not in seen:
+            yield state
+        elements += state.layout.size
+        seen.add(id(state))
+
+
+def _shard_bytes(counts: Counter[Weight], ranks: int) -> int:
+    return sum(count * weight.on_first_of(ranks).nbytes for weight, count in counts.items())
 
 
 def _activation_bytes(job: Job) -> int:
@@ -103,6 +120,6 @@ def _activation_bytes(job: Job) -> int:
     The loss takes the logits, and two copies of them in fp32.
     """
     model = job.model
-    itemsize = max(model.weights, key=lambda weight: weight.size).dtype.itemsize
+    itemsize = max(dict.fromkeys(model.weights), key=lambda weight: weight.size).dtype.itemsize
     values = model.layers + 2 * 17 if job.checkpointing else 17 * (model.layers + 1)
     return job.tokens * (values * model.width * itemsize + model.vocabulary * (itemsize + 8))

@@ -21,6 +21,10 @@ class Weight(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def on_first_of(self, ranks: int) -> Weight:
         """The first rank's shard, which is the largest."""
         return self._replace(shape=(-(-self.shape[0] // ranks), *self.shape[1:])) if self.shape else self
