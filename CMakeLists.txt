@@ -26,7 +26,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # With no fused multiply-adds, every instruction set gives the bits of the torch backend.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra)
-add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>) # GCC 12 flags its own AVX-512 header
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized) # GCC 12 flags its own AVX-512 header
+endif()
 
 Python_add_library(_native MODULE core/csrc/module.cpp)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)

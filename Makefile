@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 # The install is editable, so only these call for another.
-BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard core/csrc/*.* core/csrc/*/*)
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find core/csrc -type f)
 
 .PHONY: demo test test-full test-gpu gpu-peers test-release lint bench evidence
 

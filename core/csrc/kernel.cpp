@@ -3,21 +3,28 @@
 
 #include "formats/dense.h"
 #include "formats/integers.h"
-#include "formats/lossless.h"
+#include "formats/lossless/moments.h"
 #include "formats/small_floats.h"
-#include "norms.h"
-#include "rule.h"
+#include "rules/adam.h"
+#include "run/norms.h"
+#include "run/table.h"
 #include "weights.h"
 
 namespace leanadam {
 namespace {
 
-constexpr Format kFormats[] = {
-    dense_format<Fp32State>(1),     Int8State::format(3),
-    Int4State::format(4),           Fp8State::format(5),
-    Fp16State::format(6),           dense_format<Bf16State>(7),
-    LosslessState<true>::format(8), LosslessState<false>::format(9),
-};
+using Rules = List<Adam, AmsGrad>;
+
+using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,              //
+                     Format<3, Int8Pair, Int8Positive>,                      //
+                     Format<4, Int4Pair, Int8Positive>,                      //
+                     Format<5, Fp8Pair, Fp8Positive>,                        //
+                     Format<6, Fp16Pair, Fp16Positive>,                      //
+                     Format<7, Bf16<AdamPair>, Bf16<Positive>>,              //
+                     Format<8, LosslessPair<true>, LosslessPositive<true>>,  //
+                     Format<9, LosslessPair<false>, LosslessPositive<false>>>;
+
+constexpr Steppers kSteppers(Rules{}, Formats{});
 
 constexpr WeightMode kModes[] = {
     weight_mode<Nearest<F32>>(0),     weight_mode<Nearest<BF16>>(1),      weight_mode<Nearest<F16>>(1),
@@ -29,10 +36,11 @@ constexpr WeightMode kModes[] = {
 
 // Constant data: no code of this file runs until the processor has been checked.
 extern const Kernel LEANADAM_KERNEL;
-constexpr Kernel LEANADAM_KERNEL{kFormats,
-                                 sizeof kFormats / sizeof *kFormats,
+constexpr Kernel LEANADAM_KERNEL{kSteppers.items,
+                                 kSteppers.count,
                                  kModes,
                                  sizeof kModes / sizeof *kModes,
-                                 {sum_squares<F32>, sum_squares<BF16>, sum_squares<F16>}};
+                                 {sum_squares<F32>, sum_squares<BF16>, sum_squares<F16>},
+                                 page_is_whole};
 
 }  // namespace leanadam

@@ -1,4 +1,5 @@
 import shutil
+import struct
 import subprocess
 import sys
 import sysconfig
@@ -11,16 +12,25 @@ import torch
 
 import leanadam
 from leanadam import _native, backends
-from support.training import ROOT, assert_same, make_params, params_of, run_python, snapshot, train
+from leanadam.formats import FORMATS
+from support.cases import build
+from support.training import ROOT, assert_same, give_gradients, make_params, params_of, run_python, snapshot, train
 
 
 def request(**changes):
-    """What the backend asks of the kernel for one 8-bit tensor."""
+    """The description and the tensors that the backend gives the kernel for one 8-bit parameter."""
     codes = torch.zeros(2, 300, dtype=torch.uint8)
     fields = {"weights": torch.ones(2, 300), "grad": torch.ones(2, 300), "first": codes, "second": codes.clone()}
-    fields |= {"scales": torch.zeros(2, 2, 2, dtype=torch.int32), "format": 3, "mode": 0, "amsgrad": False}
-    weights, grad, first, second, scales, *rest = (fields | {"block_size": 256, "columns": 300} | changes).values()
-    return weights, grad, (first, second, scales), *rest, *[0] * 5, (1, 0, 0.9, 0.1, 0.999, 0.03, 1e-8, 1, 0.1, True)
+    fields |= {"scales": torch.zeros(2, 2, 2, dtype=torch.int32), "format": 3, "buffers": 1, "mode": 0}
+    fields |= {"block_size": 256, "columns": 300, "seed": 0, "stream": 0, "start": 0, "row_gap": 0, "row": 0}
+    values = tuple((fields | changes).values())
+    return struct.pack("10q", *values[5:]), values[:5]
+
+
+def run(*requests, rule="adam", scalars=(1, 0.1, 1, 1, 0, 0.9, 0.1, 0.999, 0.03, 1e-8)):
+    descriptions, tensors = zip(*requests, strict=True)
+    rows = torch.tensor([scalars], dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
+    _native.step(("baseline", 1, False, torch.Tensor), rule, b"".join(descriptions), list(tensors), *rows)
 
 
 def freed(tensor):
@@ -45,7 +55,9 @@ def freed(tensor):
         {"format": 1},
         {"format": 99},
         {"mode": 3},
-        {"amsgrad": True},
+        {"buffers": 2},
+        {"row": 1},
+        {"row": -1},
         {"block_size": 0},
         {"block_size": 4096},
         {"columns": 0},
@@ -57,10 +69,53 @@ def freed(tensor):
 def test_one_bad_request_stops_the_batch_before_any_write(changes):
     good, bad = request(), request(**{key: value() if callable(value) else value for key, value in changes.items()})
     with pytest.raises(ValueError, match="kernel refuses"):
-        _native.update("baseline", 1, torch.Tensor, [good, bad])
-    assert (good[0] == 1).all()
-    _native.update("baseline", 1, torch.Tensor, [good])
-    assert (good[0] < 1).all()
+        run(good, bad)
+    weights = good[1][0]
+    assert (weights == 1).all()
+    run(good)
+    assert (weights < 1).all()
+
+
+@pytest.mark.parametrize("change", [{"rule": "no such rule"}, {"scalars": (1, 0.1, 1)}], ids=["rule", "scalars"])
+def test_a_rule_that_is_not_the_kernels_is_refused(change):
+    with pytest.raises(ValueError, match="kernel refuses"):
+        run(request(), **change)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("state", FORMATS)
+def test_the_fast_loops_and_the_guarded_ones_give_torchs_bits(state, dtype):
+    """Rows that fill whole vectors, with and without short blocks, and ragged ones. Some are far from usual."""
+
+    def trained(backend):
+        params = make_params(dtype, [(12, 2048), (40, 576), (60, 96), (20, 301)])
+        optimizer = build(leanadam.AdamW, params, backend, state=state)
+        for step in range(3):
+            give_gradients(params, step)
+            for param in params:
+                param.grad[3], param.grad[5, ::7] = 0, 0
+                param.grad[7, 5], param.grad[8, 70] = 1e-9, 1e-9 if step else 1e9
+                param.grad[10] *= torch.logspace(-6, 0, param.shape[1]).to(dtype)
+            optimizer.step()
+        return snapshot(optimizer), params_of(optimizer)
+
+    expected = trained("torch")
+    for isa in _native.instruction_sets():
+        assert_same(trained(f"native:{isa}"), expected)
+
+
+def test_state_whose_storage_has_moved_is_followed():
+    expected, optimizer = (train(leanadam.AdamW(make_params(), state="fp32"), 2) for _ in range(2))
+    for entry in optimizer.state.values():
+        entry["exp_avg"].share_memory_()
+    assert_same(snapshot(train(optimizer, 2)), snapshot(train(expected, 2)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits the address space")
+def test_a_forked_child_steps_on_threads_and_a_step_out_of_memory_changes_nothing():
+    outcomes = run_python(Path(__file__).parents[1] / "support/forked_steps.py", MALLOC_MMAP_THRESHOLD_="16384").split()
+    assert outcomes[0] == "stepped"
+    assert set(outcomes[1:]) == {"unchanged", "stepped"}
 
 
 @pytest.mark.parametrize("state", ["int8", "lossless"])
@@ -92,8 +147,8 @@ def test_other_threads_run_during_a_step():
 
 
 def test_the_kernel_gets_torchs_thread_count(threads, monkeypatch):
-    counts, update = [], _native.update
-    monkeypatch.setattr(_native, "update", lambda isa, count, *rest: counts.append(count) or update(isa, count, *rest))
+    counts, step = [], _native.step
+    monkeypatch.setattr(_native, "step", lambda context, *rest: counts.append(context[1]) or step(context, *rest))
     optimizer = leanadam.AdamW8bit(make_params())
     for count in (1, 3):
         threads(count)

@@ -87,7 +87,7 @@ def test_a_step_from_any_bit_pattern_is_the_uncompressed_one(backend, moments, s
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "plain_state"), [(torch.float32, "fp32"), (torch.bfloat16, "bf16")])
 def test_training_over_several_pages_is_bit_identical(backend, dtype, plain_state, monkeypatch, threads):
-    monkeypatch.setattr("leanadam.backends.native._PAGED_ELEMENTS", 2 * PAGE)
+    monkeypatch.setattr("leanadam.backends.native._RESIZED_ELEMENTS", 2 * PAGE)
     threads(1 if backend == "torch" else 2)
     shapes, options = [(3, PAGE + 77), (65, 65), (5,)], {"amsgrad": True, "weights": "exact"}
     compressed = train(build(leanadam.AdamWCompressed, make_params(dtype, shapes), backend, **options), 3)

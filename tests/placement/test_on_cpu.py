@@ -62,8 +62,8 @@ def test_one_thread_from_a_launcher_is_mentioned_and_can_be_raised(monkeypatch, 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     with pytest.warns(RuntimeWarning, match="one thread.*cpu_threads=8"):
         leanadam.CPUAdam(make_params())
-    counts, update = set(), _native.update
-    monkeypatch.setattr(_native, "update", lambda isa, count, *rest: counts.add(count) or update(isa, count, *rest))
+    counts, step = set(), _native.step
+    monkeypatch.setattr(_native, "step", lambda context, *rest: counts.add(context[1]) or step(context, *rest))
     train(leanadam.CPUAdam(make_params(), cpu_threads=3), 1)
     assert (counts, torch.get_num_threads()) == ({3}, 1)
 

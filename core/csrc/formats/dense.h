@@ -1,87 +1,103 @@
-// Mirrors formats/dense.py.
+// Codecs for any kind of buffer, with a plain float tensor for each of its parts. Mirrors formats/dense.py.
 #pragma once
 
-#include "../rule.h"
+#include <array>
+
+#include "../simd/floats.h"
+#include "kinds.h"
 
 namespace leanadam {
 namespace {
 
-// The rule works on the stored moments themselves.
-class Fp32State {
-  const Job& job;
+template <class Kind>
+struct Parts {
+  static constexpr int kCount = sizeof(Kind) / sizeof(Floats);
+  Floats values[kCount];
+};
 
- public:
-  static constexpr Dtype kDtype = Dtype::F32;
-  static constexpr int kStripSize = 128;  // short strips keep all four streams of memory moving at once
+template <class Kind>
+constexpr auto dense_tensors(Dtype dtype) {
+  std::array<TensorSpec, Parts<Kind>::kCount> specs{};
+  for (TensorSpec& spec : specs) spec = {dtype, Per::Element, 1};
+  return specs;
+}
 
-  explicit Fp32State(const Job& job) : job(job) {}
-
-  INLINE void advance(Strip& strip, const auto averages) {
-    float* exp_avg = strip.exp_avg = (float*)job.state[0] + strip.start;
-    float* exp_avg_sq = strip.exp_avg_sq = (float*)job.state[1] + strip.start;
-    for_each_vector(strip.size, [=](int64_t i, auto lanes) INLINE_LAMBDA {
-      prefetch(exp_avg + i, lanes), prefetch(exp_avg_sq + i, lanes);
-      const Moments moments = averages(i, {load(exp_avg + i, lanes), load(exp_avg_sq + i, lanes)}, lanes);
-      store(exp_avg + i, moments.exp_avg, lanes);
-      store(exp_avg_sq + i, moments.exp_avg_sq, lanes);
+// Runs the rule on the parts in `tensors`, and leaves the new ones at `results`.
+template <class Type, class Kind>
+INLINE void update_parts(const Strip& strip, void* const* tensors, float* const* results, const auto rule) {
+  constexpr int kCount = Parts<Kind>::kCount;
+  const typename Type::Element* stored[kCount];
+  float* kept[kCount];
+  for (int k = 0; k < kCount; ++k) stored[k] = (typename Type::Element*)tensors[k] + strip.start, kept[k] = results[k];
+  const Upcoming weights = strip.weights;
+  with_range(strip, [&](auto range) INLINE_LAMBDA {
+    for_each_vector(range, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      prefetch(weights, i, lanes);
+      Parts<Kind> parts;
+      for (int k = 0; k < kCount; ++k)
+        prefetch(stored[k], i, lanes), parts.values[k] = Type::read(stored[k] + i, lanes);
+      const Kind buffer = rule(i, read_as<Kind>(&parts), lanes);
+      for (int k = 0; k < kCount; ++k) store(kept[k] + i, read_as<Parts<Kind>>(&buffer).values[k], lanes);
     });
+  });
+}
+
+// The rule works on the stored values themselves.
+template <class BufferKind>
+struct Fp32 {
+  using Kind = BufferKind;
+  static constexpr auto kTensors = dense_tensors<Kind>(Dtype::F32);
+  static constexpr int kStripSize = 256;  // short strips keep all the streams of memory moving at once
+
+  void* const* tensors;
+
+  Fp32(const Job&, void* const* tensors, const auto&...) : tensors(tensors) {}
+
+  void open(const Strip&) {}
+  INLINE void update(const Strip& strip, const auto rule) {
+    float* results[Parts<Kind>::kCount];
+    for (int k = 0; k < Parts<Kind>::kCount; ++k) results[k] = (float*)tensors[k] + strip.start;
+    update_parts<F32, Kind>(strip, tensors, results, rule);
   }
-  void decode_maximum(Strip& strip) { strip.max_exp_avg_sq = (float*)job.state[2] + strip.start; }
+  float* decode(const Strip& strip) { return (float*)tensors[0] + strip.start; }
   void encode(const Strip&) {}
 };
 
-class Bf16State {
-  const Job& job;
-  const uint64_t first_key, second_key;
-
-  INLINE uint16_t* stored(int moment, const Strip& strip) const { return (uint16_t*)job.state[moment] + strip.start; }
-
-  INLINE void encode(int moment, const Strip& strip, const float* values, uint64_t key) {
-    uint16_t* target = stored(moment, strip);
-    Noise noise(key, strip.first);
-    for_each_vector(strip.by_fours, 0, strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      BF16::write_stochastic(target + i, load(values + i), noise.next(16, lanes), lanes);
+NOINLINE void write_bf16(const Strip& strip, const float* values, Noise& noise, uint16_t* target) {
+  move_to(noise, strip);
+  with_range(strip, [&](auto range) INLINE_LAMBDA {
+    for_each_vector(range, noise, [=](int64_t i, auto lanes, Ints words) INLINE_LAMBDA {
+      BF16::write_stochastic(target + i, load(values + i, lanes), low_bits(words, 16), lanes);
     });
+  });
+}
+
+template <class BufferKind>
+struct Bf16 {
+  using Kind = BufferKind;
+  static constexpr auto kTensors = dense_tensors<Kind>(Dtype::BF16);
+  static constexpr int kStripSize = 512, kCount = Parts<Kind>::kCount;
+
+  void* const* tensors;
+  Noise noises[kCount]{};
+  float* results[kCount];
+  Scratch scratch[kCount];
+
+  Bf16(const Job& job, void* const* tensors, const auto&...) : tensors(tensors) {
+    for (int k = 0; k < kCount; ++k)
+      noises[k].key = noise_key(job, job.step + 1, Kind::kUses[k]), results[k] = scratch[k];
   }
 
- public:
-  static constexpr Dtype kDtype = Dtype::BF16;
-  static constexpr int kStripSize = 256;
-
-  explicit Bf16State(const Job& job)
-      : job(job),
-        first_key(noise_key(job, job.step + 1, kForExpAvg)),
-        second_key(noise_key(job, job.step + 1, kForExpAvgSq)) {}
-
-  INLINE void advance(const Strip& strip, const auto averages) {
-    const uint16_t *first = stored(0, strip), *second = stored(1, strip);
-    float *exp_avg = strip.exp_avg, *exp_avg_sq = strip.exp_avg_sq;
-    for_each_vector(strip.size, [=](int64_t i, auto lanes) INLINE_LAMBDA {
-      prefetch(first + i, lanes), prefetch(second + i, lanes);
-      const Moments moments = averages(i, {BF16::read(first + i, lanes), BF16::read(second + i, lanes)}, lanes);
-      store(exp_avg + i, moments.exp_avg);
-      store(exp_avg_sq + i, moments.exp_avg_sq);
-    });
+  void open(const Strip&) {}
+  INLINE void update(const Strip& strip, const auto rule) { update_parts<BF16, Kind>(strip, tensors, results, rule); }
+  float* decode(const Strip& strip) {
+    update(strip, [](int64_t, Kind buffer, auto) INLINE_LAMBDA { return buffer; });
+    return results[0];
   }
-
-  void decode_maximum(const Strip& strip) {
-    for_each_vector(strip.size, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      store(strip.max_exp_avg_sq + i, BF16::read(stored(2, strip) + i, lanes));
-    });
-  }
-
   void encode(const Strip& strip) {
-    encode(0, strip, strip.exp_avg, first_key);
-    encode(1, strip, strip.exp_avg_sq, second_key);
-    if (job.amsgrad) encode(2, strip, strip.max_exp_avg_sq, second_key);
+    for (int k = 0; k < kCount; ++k) write_bf16(strip, results[k], noises[k], (uint16_t*)tensors[k] + strip.start);
   }
 };
-
-template <class State>
-constexpr Format dense_format(int id) {
-  constexpr TensorSpec moment{State::kDtype, Per::Element, 1};
-  return {id, false, State::kStripSize, 2, 3, {moment, moment, moment}, update_strips<State>};
-}
 
 }  // namespace
 }  // namespace leanadam

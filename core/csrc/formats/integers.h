@@ -6,93 +6,77 @@
 namespace leanadam {
 namespace {
 
+// It encodes to a signed byte, and decodes a byte's upper `kBits`.
 template <int kBits>
 struct DitheredGrid {
   static constexpr double kLimit = ((1 << kBits) - 1) / 2.0;
   static constexpr int32_t kUnit = 1 << 24;
+  static constexpr bool kReplaysNoise = true;
 
-  float unit_scale;
-
-  INLINE explicit DitheredGrid(float scale) : unit_scale(scale * (1.0f / kUnit)) {}
-  static INLINE Ints encode(Floats values, float inverse_scale, Noise& noise, auto lanes) {
-    const Ints codes = shift_right(
-        wrapping_add(truncate(values * (inverse_scale * kUnit)), kUnit / 2 - 1 - noise.next(24, lanes)), 24);
-    return kBits == 8 ? codes : codes & ((1 << kBits) - 1);
+  // Shifted down by 8, these words are `kUnit / 2 - 1` less the 24 random bits.
+  static INLINE Noise encoding_noise(uint64_t key) { return {key, uint32_t(-256), INT32_MAX}; }
+  static INLINE Ints encode(Floats values, Floats inverse_scale, Ints noise) {
+    return shift_right(wrapping_add(truncate(values * (inverse_scale * float(kUnit))), noise >> 8), 24);
   }
-  INLINE Floats decode(Ints codes, Noise& noise, auto lanes) const {
-    return to_float((shift_left(codes, 32 - kBits) >> (8 - kBits)) | noise.next(24, lanes)) * unit_scale;
+  static INLINE Floats decode(const uint8_t* codes, Floats scale, Ints noise, auto lanes) {
+    return to_float(with_top_byte(noise, load_high(codes, lanes) >> (8 - kBits))) * (scale * (1.0f / kUnit));
   }
 };
 
-constexpr int32_t kOctave = 1 << 23;
-
 struct FineLogGrid {
   static constexpr int32_t kSteps = 254;
+  static constexpr bool kIsNarrow = false;
 
-  int32_t spacing, floor;
-  float inverse_spacing;
-
-  static INLINE int32_t gap(int32_t least_ratio) {
-    const int32_t span = least(greatest(kOne - (kSteps + 4) - least_ratio, kSteps), kSteps * kOctave / 8);
-    const int32_t per_octave = kSteps * kOctave / span;
-    return least((per_octave + (kOctave - 1)) / per_octave, kOctave / 8 - 1);
+  static INLINE Ints gap(Ints least_ratio) {
+    const Ints span = clamp(kOne - (kSteps + 4) - least_ratio, kSteps, kSteps * kOctave / 8);
+    const Ints per_octave = divide(splat(kSteps * kOctave), span);
+    return least(divide(per_octave + (kOctave - 1), per_octave), splat(kOctave / 8 - 1));
   }
-
-  FineLogGrid() = default;
-  INLINE explicit FineLogGrid(int32_t gap)
-      : spacing(gap), floor(kOne - gap * kSteps), inverse_spacing(1 / float(gap)) {}
-  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
-    const Floats position = to_float(ratios - floor) * inverse_spacing;
-    return truncate(position + from_bits(noise.next(23, lanes) | kOne));  // at worst 256, which the store saturates
+  static INLINE Ints floor(Ints gap) { return kOne - gap * kSteps; }
+  static INLINE Ints encode(Ints ratios, const Grid& grid, Ints noise) {
+    const Floats position = to_float(ratios - grid.floor) * grid.inverse_gap;
+    return truncate(position + from_bits(low_bits(noise, 23) | kOne));  // at worst 256, which the store saturates
   }
-  INLINE Ints decode(Ints codes) const { return codes * spacing + (floor - spacing); }
+  static INLINE auto finish(auto codes) { return codes; }
+  static INLINE Ints decode(Ints codes, Ints gap) { return codes * gap + (floor(gap) - gap); }
 };
 
 struct CoarseLogGrid {
   static constexpr int32_t kSteps = 14, kUnit = 16, kPerGap = kSteps * kUnit;
+  static constexpr bool kIsNarrow = true;
 
-  int32_t spacing, floor;
-  float inverse_spacing;
-
-  static INLINE int32_t gap(int32_t least_ratio) {
-    return least(greatest((kOne - 4 + kPerGap - 1 - least_ratio) / kPerGap, 1), 3 * kOctave / 2 / kUnit);
+  static INLINE Ints gap(Ints least_ratio) {
+    return clamp((kOne - 4 + kPerGap - 1 - least_ratio) / kPerGap, 1, 3 * kOctave / 2 / kUnit);
   }
-
-  CoarseLogGrid() = default;
-  INLINE explicit CoarseLogGrid(int32_t gap)
-      : spacing(gap * kUnit), floor(kOne - gap * kPerGap), inverse_spacing(1 / float(spacing)) {}
-  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
-    const Ints index = truncate(to_float(ratios - floor) * inverse_spacing), below = floor + index * spacing;
+  static INLINE Ints floor(Ints gap) { return kOne - gap * kPerGap; }
+  static INLINE Ints encode(Ints ratios, const Grid& grid, Ints noise) {
+    const Ints spacing = grid.gap * kUnit;
+    const Ints index = truncate(to_float(ratios - grid.floor) * (grid.inverse_gap / float(kUnit)));
+    const Ints below = grid.floor + index * spacing;
     const Floats threshold =
-        (from_bits(below + spacing) - from_bits(below)) * (from_bits(noise.next(23, lanes) | kOne) - 1.0f);
-    return from_bits(ratios) - from_bits(below) > threshold ? index + 2 : index + 1;
+        (from_bits(below + spacing) - from_bits(below)) * (from_bits(low_bits(noise, 23) | kOne) - 1.0f);
+    return from_bits(ratios) - from_bits(below) > threshold ? index + 1 : index;
   }
-  INLINE Ints decode(Ints codes) const { return codes * spacing + (floor - spacing); }
+  static INLINE auto finish(auto codes) { return codes + 1; }
+  static INLINE Ints decode(Ints codes, Ints gap) { return codes * (gap * kUnit) + (floor(gap) - gap * kUnit); }
 };
 
-// The first moment's code in the upper half of a byte, and the second's in the lower.
+// The first moment's code is the upper half of a byte, and the second's, which is written earlier, the lower.
 struct SharedByte {
-  using Element = uint8_t;
-  static constexpr int kTensors = 1;
+  using Code = uint8_t;
+  static constexpr TensorSpec kTensors[] = {{Dtype::U8, Per::Element, 1}, Scales::kSpec};
+  static constexpr int kFirst = 0, kSecond = 0, kScales = 1;
 
-  uint8_t* codes;
-
-  INLINE SharedByte(const Job& job, int64_t start) : codes((uint8_t*)job.state[0] + start) {}
-  INLINE Ints read_first(int64_t i, auto lanes) const { return load(codes + i, lanes) >> 4; }
-  INLINE Ints read_second(int64_t i, auto lanes) const {
-    return prefetch(codes + i, lanes), load(codes + i, lanes) & 0xF;
-  }
-  INLINE void write_second(bool by_fours, int start, int stop, auto produce) const {
-    store_each(by_fours, codes, start, stop, produce);
-  }
-  INLINE void write_first(bool by_fours, int start, int stop, auto produce) const {
-    store_each(by_fours, codes, start, stop,
-               [&](int64_t i, auto lanes) INLINE_LAMBDA { return produce(i, lanes) << 4 | load(codes + i, lanes); });
+  static INLINE auto second_of(auto stored) { return stored & 0xF; }
+  template <class Codes>
+  static INLINE Codes with_first(Codes first, Codes stored) {
+    return (Codes)((Words)(first & 0xF) << 4) | stored;
   }
 };
 
-using Int4State = BlockState<DitheredGrid<4>, CoarseLogGrid, SharedByte, FineLogGrid>;
-using Int8State = BlockState<DitheredGrid<8>, FineLogGrid, SeparateCodes<uint8_t>>;
+using Int4Pair = PairBlocks<DitheredGrid<4>, CoarseLogGrid, SharedByte>;
+using Int8Pair = PairBlocks<DitheredGrid<8>, FineLogGrid, SeparateCodes<uint8_t>>;
+using Int8Positive = PositiveBlocks<FineLogGrid, uint8_t>;
 
 }  // namespace
 }  // namespace leanadam

@@ -9,32 +9,36 @@ namespace {
 template <class Type>
 struct SignedFloat {
   static constexpr double kLimit = Type::kGreatest;
+  static constexpr bool kReplaysNoise = false;
 
-  float scale;
-
-  INLINE explicit SignedFloat(float scale) : scale(scale) {}
-  static INLINE Ints encode(Floats values, float inverse_scale, Noise& noise, auto lanes) {
-    return Type::encode(values * inverse_scale, noise.next(Type::kDropped, lanes));
+  static INLINE Noise encoding_noise(uint64_t key) { return {key}; }
+  static INLINE Ints encode(Floats values, Floats inverse_scale, Ints noise) {
+    return Type::encode(values * inverse_scale, low_bits(noise, Type::kDropped));
   }
-  INLINE Floats decode(Ints codes, Noise&, auto) const { return Type::decode(codes) * scale; }
+  static INLINE Floats decode(const auto* codes, Floats scale, Ints, auto lanes) {
+    return load_scaled<Type>(codes, scale, lanes);
+  }
 };
 
 template <int kMantissaBits>
 struct RatioFloat {
   static constexpr int kDropped = 23 - kMantissaBits;
-  static constexpr int32_t kBase = power_of_two_bits(-30), floor = power_of_two_bits(-29);
+  static constexpr int32_t kBase = power_of_two_bits(-30);
+  static constexpr bool kIsNarrow = false;
 
-  static INLINE int32_t gap(int32_t) { return 0; }
-  RatioFloat() = default;
-  INLINE explicit RatioFloat(int32_t) {}
-  INLINE Ints encode(Ints ratios, Noise& noise, auto lanes) const {
-    return (ratios - kBase + noise.next(kDropped, lanes)) >> kDropped;
+  static INLINE Ints gap(Ints) { return Ints{}; }
+  static INLINE Ints floor(Ints) { return splat(kBase + kOctave); }
+  static INLINE Ints encode(Ints ratios, const Grid&, Ints noise) {
+    return (ratios - kBase + low_bits(noise, kDropped)) >> kDropped;
   }
-  INLINE Ints decode(Ints codes) const { return (codes << kDropped) + kBase; }
+  static INLINE auto finish(auto codes) { return codes; }
+  static INLINE Ints decode(Ints codes, Ints) { return (codes << kDropped) + kBase; }
 };
 
-using Fp8State = BlockState<SignedFloat<SmallFloat<3, 4>>, RatioFloat<3>, SeparateCodes<uint8_t>>;
-using Fp16State = BlockState<SignedFloat<Half>, RatioFloat<10>, SeparateCodes<uint16_t>>;
+using Fp8Pair = PairBlocks<SignedFloat<SmallFloat<3, 4>>, RatioFloat<3>, SeparateCodes<uint8_t>>;
+using Fp8Positive = PositiveBlocks<RatioFloat<3>, uint8_t>;
+using Fp16Pair = PairBlocks<SignedFloat<Half>, RatioFloat<10>, SeparateCodes<uint16_t>>;
+using Fp16Positive = PositiveBlocks<RatioFloat<10>, uint16_t>;
 
 }  // namespace
 }  // namespace leanadam

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,10 +19,13 @@ from leanadam.rules import Rule
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-_PAGED_ELEMENTS = 2**24  # in one call, since old pages and new ones exist together until it returns
+_RESIZED_ELEMENTS = 2**24  # in one launch, since old and new values that resize exist together until it returns
 
 # Without this interface each tensor costs a capsule, which only many small tensors will notice.
 _TENSOR_CLASS = Tensor if "dlpack_exchange_api" in repr(getattr(Tensor, "__dlpack_c_exchange_api__", "")) else None
+
+_DESCRIPTION = struct.Struct("10q")  # `Description`, in csrc/binding/jobs.h
+_FIRST_PROCESS = os.getpid()
 
 
 class NativeBackend:
@@ -36,43 +40,50 @@ class NativeBackend:
         self.name = f"native ({self._isa})"
 
     def most_elements(self, coding: Coding, device: torch.device) -> int | None:
-        return _PAGED_ELEMENTS if coding.resized else None
+        return _RESIZED_ELEMENTS if coding.resized else None
 
     def prepare(self, rule: Rule, works: Sequence[Work]) -> Launch:
-        return self._launch
+        descriptions = b"".join(map(_describe, works))
+        pickers = [work.state.coding.tensors_of for work in works]
+        resized = [
+            (index, spec) for index, work in enumerate(works) for spec in work.state.coding.specs if spec.resizes
+        ]
 
-    def _thread_count(self) -> int:
-        return self._threads or torch.get_num_threads()
+        def launch(works: Sequence[Work], scalars: Scalars) -> None:
+            tensors = [
+                (weights, grad) + pick(state.tensors)  # noqa: RUF005 (faster than unpacking)
+                for (weights, grad, state, _), pick in zip(works, pickers, strict=True)
+            ]
+            arguments = _readable((tensors, scalars.values.contiguous(), scalars.counts.contiguous()))
+            capsules = self._kernel.step(self._context(), rule.kernel, descriptions, *arguments)
+            for (index, spec), own in zip(resized, capsules, strict=True):
+                spec.adopt(works[index].state.tensors[spec.name], map(from_dlpack, own))
 
-    def _launch(self, works: Sequence[Work], scalars: Scalars) -> None:
-        capsules = iter(self._run(works, scalars))
-        for state in (work.state for work in works if work.state.coding.resized):
-            for index in range(state.layout.blocks_per_row):
-                for name in state.coding.resized:
-                    state.tensors[name][index] = from_dlpack(next(capsules))
-
-    def _run(self, works: Sequence[Work], scalars: Scalars) -> list[Any]:
-        requests: list[tuple[Any, ...]] = []
-        for weights, grad, state, row in works:
-            coding, (values, count) = state.coding, scalars.rows[row]
-            tensors = coding.tensors_of(
-                {**state.tensors, **{name: list(state.tensors[name]) for name in coding.resized}}
-            )
-            kind = coding.format_id, coding.weights.id, len(coding.buffers) > 1, coding.block_size, state.layout.columns
-            counter = state.seed, state.stream, count, state.first, state.row_gap
-            requests.append((weights, grad, tensors, *kind, *counter, (*values[3:], *values[:2], bool(values[2]))))
-        if _TENSOR_CLASS is None:
-            requests = [(*_as_capsules(request[:3]), *request[3:]) for request in requests]
-        return list(self._kernel.update(self._isa, self._thread_count(), _TENSOR_CLASS, requests))
+        return launch
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
-        items = list(tensors) if _TENSOR_CLASS else _as_capsules(list(tensors))
-        sums = self._kernel.sum_squares(self._isa, self._thread_count(), _TENSOR_CLASS, items, finite_only)
-        return torch.tensor(sums, dtype=torch.float64, device="cpu").view(-1, 2)
+        sums = self._kernel.sum_squares(self._context(), _readable(list(tensors)), finite_only)
+        return torch.frombuffer(sums, dtype=torch.float64).view(-1, 2)
+
+    def _context(self) -> tuple[object, ...]:
+        return self._isa, self._threads or torch.get_num_threads(), os.getpid() != _FIRST_PROCESS, _TENSOR_CLASS
 
 
-def _as_capsules(value: Any) -> Any:
-    return to_dlpack(value) if isinstance(value, Tensor) else type(value)(map(_as_capsules, value))
+def _describe(work: Work) -> bytes:
+    state, coding = work.state, work.state.coding
+    kind = coding.format_id, len(coding.buffers), coding.weights.id, coding.block_size
+    return _DESCRIPTION.pack(
+        *kind, state.layout.columns, state.seed, state.stream, state.first, state.row_gap, work.row
+    )
+
+
+def _readable(value: Any) -> Any:
+    """Tensors, nested in any way, as the kernel can read them."""
+    if _TENSOR_CLASS:
+        return value
+    if isinstance(value, Tensor):
+        return to_dlpack(value)
+    return (tuple if isinstance(value, tuple) else list)(map(_readable, value))
 
 
 def _choose_isa(runnable: Sequence[str]) -> str:

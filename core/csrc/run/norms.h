@@ -1,7 +1,7 @@
 // Sums of squares, in fp64: the order of summation then stays far below what an fp32 coefficient can show.
 #pragma once
 
-#include "floats.h"
+#include "../simd/floats.h"
 #include "strip.h"
 
 namespace leanadam {
@@ -11,8 +11,8 @@ template <class Type, bool kFiniteOnly>
 Sum sum_squares_of(const typename Type::Element* values, int count) {
   Doubles low_sum{}, high_sum{};
   Ints dropped{};
-  for_each_vector(true, 0, count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-    prefetch(values + i, lanes);
+  const auto add = [&](int64_t i, auto lanes) INLINE_LAMBDA {
+    prefetch(values, i, lanes);
     Floats x = Type::read(values + i, lanes);
     if (kFiniteOnly) {
       const Ints magnitude = to_bits(x) & kMagnitude;
@@ -22,7 +22,9 @@ Sum sum_squares_of(const typename Type::Element* values, int count) {
     const Doubles low = low_doubles(x), high = high_doubles(x);
     low_sum += low * low;
     high_sum += high * high;
-  });
+  };
+  if (count >= kFour) for_each_vector(Fours{0, count & -kFour}, add);
+  for_each_vector(Vectors{count & -kFour, count}, add);
 
   Sum sum{0, double(count)};
   for (int i = 0; i < kLanes / 2; ++i) sum.squares += low_sum[i] + high_sum[i];

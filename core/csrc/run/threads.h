@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
-#include <system_error>
+#include <exception>
 #include <thread>
 #include <vector>
 
@@ -27,10 +27,15 @@ inline OpenMpParallel loaded_openmp() {
 #endif
 }
 
-// `task(index)` must not throw.
+struct Threads {
+  int count;
+  int in_forked_process;  // where OpenMP would wait for ever on threads that only the parent has
+};
+
+// Runs `task(index)` for each index from `first` up to `stop`. Neither it nor this function throws.
 template <class Task>
-void run_tasks(size_t count, int threads, const Task& task) {
-  std::atomic<size_t> next{0};
+void run_tasks(size_t first, size_t stop, Threads threads, const Task& task) {
+  std::atomic<size_t> next{first};
   std::fenv_t callers;
   std::fegetenv(&callers);
   auto work = [&] {
@@ -38,20 +43,19 @@ void run_tasks(size_t count, int threads, const Task& task) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&callers);
-    for (size_t index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(index);
+    for (size_t index; (index = next.fetch_add(1, std::memory_order_relaxed)) < stop;) task(index);
     std::fesetenv(&own);
   };
 
-  if (threads <= 1 || count <= 1) return work();
-  if (const OpenMpParallel parallel = loaded_openmp()) {
-    return parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads, 0);
+  if (threads.count <= 1 || stop - first <= 1) return work();
+  if (const OpenMpParallel parallel = loaded_openmp(); parallel && !threads.in_forked_process) {
+    return parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads.count, 0);
   }
   std::vector<std::thread> helpers;
-  helpers.reserve(threads);
   try {
-    while (helpers.size() + 1 < std::min<size_t>(threads, count)) helpers.emplace_back(work);
-  } catch (const std::system_error&) {
-    // Fewer threads do the same work.
+    while (helpers.size() + 1 < std::min<size_t>(threads.count, stop - first)) helpers.emplace_back(work);
+  } catch (const std::exception&) {
+    // Out of threads or of memory. Fewer threads do the same work.
   }
   work();
   for (std::thread& helper : helpers) helper.join();

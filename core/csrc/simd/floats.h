@@ -1,16 +1,18 @@
 // bf16 and fp16 in memory, and rounding to narrower floats. Mirrors floats.py.
 #pragma once
 
-#include "job.h"
-#include "lanes.h"
+#include <type_traits>
+
+#include "../run/job.h"
+#include "loops.h"
 
 namespace leanadam {
 namespace {
 
 constexpr int32_t kOne = 0x3F800000, kInfinity = 0x7F800000, kMagnitude = 0x7FFFFFFF, kSign = INT32_MIN;
+constexpr int32_t kOctave = 1 << 23;
 
-constexpr int32_t power_of_two_bits(int exponent) { return kOne + exponent * (1 << 23); }
-INLINE Floats abs(Floats x) { return from_bits(to_bits(x) & kMagnitude); }
+constexpr int32_t power_of_two_bits(int exponent) { return kOne + exponent * kOctave; }
 INLINE Floats with_sign_of(Floats magnitude, Ints sign) { return from_bits(to_bits(magnitude) | (sign & kSign)); }
 
 // `x` where `values` is positive and finite, and zero elsewhere. The addition lets one comparison test both.
@@ -35,19 +37,21 @@ struct SmallFloat {
   static constexpr double kGreatest = (2 - 1.0 / (1 << kMantissaBits)) * (1 << kBias);
 
   static INLINE Floats round(Floats x, Ints noise) {
-    return x == x ? unfold(wrapping_add(fold(x), noise) & -(1 << kDropped), to_bits(x)) : x;
+    return x == x ? unfold(wrapping_add(doubled_fold(x) - kOctave, noise) & -(1 << kDropped), to_bits(x)) : x;
   }
   static INLINE Ints encode(Floats x, Ints noise) {
-    return (wrapping_add(fold(x) - kRebias, noise) >> kDropped) | ((to_bits(x) >> 31) & (1 << kSignBit));
+    const Ints magnitude = wrapping_add(doubled_fold(x), noise - (kRebias + kOctave)) >> kDropped;
+    return magnitude | ((to_bits(x) >> 31) & (1 << kSignBit));
   }
   static INLINE Floats decode(Ints codes) {
     return unfold(((codes & ((1 << kSignBit) - 1)) << kDropped) + kRebias, shift_left(codes, 31 - kSignBit));
   }
 
  private:
-  // Magnitudes order as their patterns do.
-  static INLINE Ints fold(Floats x) {
-    return greatest(to_bits(abs(x)), to_bits((abs(x) + from_bits(kLeastNormal)) * 0.5f));
+  // Subnormals move up into the lowest normal octave, where their patterns are linear. Magnitudes order as their
+  // patterns do.
+  static INLINE Ints doubled_fold(Floats x) {
+    return to_bits(abs(x) + from_bits(greatest(to_bits(abs(x)), splat(kLeastNormal))));
   }
   static INLINE Floats unfold(Ints bits, Ints sign) {
     const Floats folded = from_bits(bits);
@@ -69,19 +73,20 @@ struct BF16 {
   using Element = uint16_t;
   static constexpr Dtype kDtype = Dtype::BF16;
   static constexpr int32_t kLeastNormal = power_of_two_bits(-126), kEpsilon = power_of_two_bits(-7);
-  static INLINE Floats read(const uint16_t* p, auto lanes) { return from_bits(shift_left(load(p, lanes), 16)); }
-  static INLINE void write_bits(uint16_t* p, Ints bits, auto lanes) { store(p, shift_right(bits, 16), lanes); }
+  static INLINE Floats read(const uint16_t* p, auto lanes) { return from_bits(load_high(p, lanes)); }
   static INLINE Floats write(uint16_t* p, Floats x, auto lanes) {
     const Ints bits = round_to_bf16(x);
-    write_bits(p, bits, lanes);
+    store_high(p, bits, lanes);
     return from_bits(bits & ~0xFFFF);
   }
   static INLINE void write_stochastic(uint16_t* p, Floats x, Ints noise, auto lanes) {
-    write_bits(p, round_to_bf16(x, noise), lanes);
+    store_high(p, round_to_bf16(x, noise), lanes);
   }
 };
 
-#ifndef LEANADAM_CONVERTS_FP16
+#ifdef LEANADAM_CONVERTS_FP16
+INLINE Floats load_fp16(const uint16_t* p) { return from_fp16(read_as<Halves>(p)); }
+#else
 INLINE Floats load_fp16(const uint16_t* p) {
   const Ints codes = load(p);
   const Ints finite = to_bits(Half::decode(codes));
@@ -96,6 +101,20 @@ INLINE void store_fp16(uint16_t* p, Floats x) {
   store(p, (magnitude > kInfinity ? splat(0x7E00) : finite) | shift_right(to_bits(x) & kSign, 16));
 }
 #endif
+
+// Finite codes of a `SmallFloat`, times `scale`.
+template <class Type, class Code, class Lanes>
+INLINE Floats load_scaled(const Code* codes, Floats scale, Lanes lanes) {
+#ifdef LEANADAM_CONVERTS_FP16
+  // A byte's fields, put in the places of fp16's, make a number that is smaller by the difference in bias.
+  if constexpr (sizeof(Code) == 1 && !std::is_same_v<Lanes, int>) {
+    constexpr int kShift = Type::kDropped - Half::kDropped;
+    const Halves halves = load_signed(codes) * int16_t(1 << kShift) & int16_t(0x8000 | 0x7F << kShift);
+    return from_fp16(halves) * (scale * float(1 << (Half::kBias - Type::kBias)));
+  }
+#endif
+  return Type::decode(load(codes, lanes)) * scale;
+}
 
 struct F16 {
   using Element = uint16_t;

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "job.h"
+#include "../run/job.h"
 
 namespace leanadam {
 
@@ -46,10 +46,6 @@ inline void require(bool holds, const char* subject, const char* fault) {
   if (!holds) throw std::invalid_argument(std::string("leanadam's kernel refuses ") + subject + ": " + fault);
 }
 
-inline int bytes_of(Dtype dtype) {
-  return dtype == Dtype::U8 ? 1 : dtype == Dtype::BF16 || dtype == Dtype::F16 ? 2 : 4;
-}
-
 inline Dtype dtype_of(const DLPackTensor& tensor) {
   const auto is = [&](DLPackType code, int bits) {
     return tensor.type_code == code && tensor.type_bits == bits && tensor.type_lanes == 1;
@@ -58,7 +54,9 @@ inline Dtype dtype_of(const DLPackTensor& tensor) {
   if (is(kBrainFloat, 16)) return Dtype::BF16;
   if (is(kFloat, 16)) return Dtype::F16;
   if (is(kUnsigned, 8)) return Dtype::U8;
-  return is(kInt, 32) ? Dtype::I32 : Dtype::Other;
+  if (is(kInt, 32)) return Dtype::I32;
+  if (is(kInt, 64)) return Dtype::I64;
+  return is(kFloat, 64) ? Dtype::F64 : Dtype::Other;
 }
 
 inline Tensor read_tensor(const DLPackTensor& tensor, const char* subject) {
@@ -75,12 +73,6 @@ inline Tensor read_tensor(const DLPackTensor& tensor, const char* subject) {
   require(tensor.data, subject, "its storage has been freed");
   // It may be at any address: weights that are mapped from a safetensors file often are.
   return {static_cast<char*>(tensor.data) + tensor.byte_offset, size, dtype_of(tensor)};
-}
-
-inline Tensor read_floats(const DLPackTensor& tensor, const char* subject) {
-  const Tensor floats = read_tensor(tensor, subject);
-  require(int(floats.dtype) < kFloatDtypes, subject, "not fp32, bf16 or fp16");
-  return floats;
 }
 
 }  // namespace leanadam
