@@ -1,9 +1,14 @@
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import leanadam
 from leanadam.planner.estimates import CONFIGURATIONS
+from leanadam.tensors.shards import distribute
 from support.on_device import MIB, params_on
 from support.training import assert_same, gradient, params_of, randn
 
@@ -82,3 +87,49 @@ def test_the_planners_figures_are_those_of_memory(device, tmp_path, monkeypatch,
     for report in (forecast, optimizer.memory()):
         actual = report.device_bytes, report.host_bytes, report.disk_bytes
         assert (planned.optimizer_device_bytes, planned.optimizer_host_bytes, planned.disk_bytes) == actual
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gradients_memory_may_be_written_again_once_the_backward_pass_has_ended(device, simulator, seed):
+    """As the next replay of a CUDA graph writes it."""
+    simulator.TIMELINE.random.seed(seed)
+    (param,) = params_on(device, torch.float32, [(64, 64)])
+    optimizer = leanadam.AdamW([param], betas=(0.0, 0.9), gradients="offload")
+    static = torch.empty_like(param)
+
+    class Replayed(torch.autograd.Function):
+        forward = staticmethod(lambda context, weight: weight.sum())
+        backward = staticmethod(lambda context, _: static.detach())
+
+    for value in (1.0, 2.0, 4.0):
+        static.fill_(value)
+        Replayed.apply(param).backward()
+    static.zero_().cpu()
+    optimizer.step()
+    assert optimizer.moments(param)[0].cpu().eq(7).all()
+
+
+@pytest.fixture
+def mesh(device, simulator):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    yield DeviceMesh.from_group(dist.group.WORLD, device.type)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("gradients", ["offload", "release"])
+def test_a_hook_waits_for_a_gradient_that_fsdp2_is_still_copying_to_the_host(device, mesh, gradients):
+    """These are the steps of its CPUOffloadPolicy before torch 2.13."""
+    module, like = (
+        torch.get_device_module(device),
+        DTensor.from_local(torch.zeros(8, device=device), mesh, [Replicate()]),
+    )
+    param = distribute(torch.zeros(8), (8,), like).requires_grad_()
+    optimizer = leanadam.AdamW([param], betas=(0.0, 0.9), gradients=gradients)
+    with module.stream(module.Stream()):
+        arriving = torch.zeros(8).pin_memory().copy_(torch.ones(8, device=device), non_blocking=True)
+        param.grad = distribute(arriving, (8,), like)
+        for hook in param._post_accumulate_grad_hooks.values():
+            hook(param)
+    module.synchronize()
+    optimizer.step()
+    assert optimizer.moments(param)[0].to_local().cpu().eq(1).all()

@@ -57,6 +57,9 @@ class Offload(Taking):
         sums = sum(state.layout.size * self._sums.dtype_for(state.dtype).itemsize for state in states)
         return sums + sum(self._sums.ring_bytes(each) for device, each in sizes.items() if device.type != "cpu")
 
+    def _end_pass(self) -> None:
+        self._sums.let_go()
+
     def _prepare(self, trainable: Sequence[Member]) -> None:
         shards = {member.param: local(member.param) for member in trainable}
         self._sums.allocate(shards, go_back=self._placement.updates_on(torch.device("meta")).type != "cpu")

@@ -104,6 +104,11 @@ class HostSums:
             link.leaving.append(_Leaving(grad, compute, device.download.mark()))
         link.let_go(down_to=link.most_held)
 
+    def let_go(self) -> None:
+        """Has the streams wait for the copies, whose sources may be written again, as by a CUDA graph's replay."""
+        for link in self._links.values():
+            link.let_go(down_to=-1)
+
     def finish(self) -> None:
         for link in self._links.values():
             for number in range(link.count, link.count + DEPTH):  # the oldest first

@@ -17,9 +17,10 @@ from torch._compile import _disable_dynamo  # `torch.compiler.disable` would imp
 from leanadam.gradients import bystanders, clipping
 from leanadam.gradients.hooks import Hooks
 from leanadam.gradients.keep import GradientSource, refuse_capture, refuse_gradient
+from leanadam.gradients.passes import Passes
 from leanadam.options.groups import Groups, Member, members
 from leanadam.options.keywords import Settings
-from leanadam.tensors.shards import is_distributed
+from leanadam.tensors.shards import is_distributed, wait_for_host_copy
 
 
 class Taking(GradientSource, abc.ABC):
@@ -32,7 +33,7 @@ class Taking(GradientSource, abc.ABC):
         self._members: dict[Tensor, Member] = {}
         self._outline: list[list[int]] = []
         self._optimizer: Any = lambda: None
-        self._is_prepared = False
+        self._is_prepared, self._passes = False, Passes()
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -82,6 +83,9 @@ class Taking(GradientSource, abc.ABC):
     @abc.abstractmethod
     def _take(self, member: Member, grad: Tensor) -> None: ...
 
+    def _end_pass(self) -> None:
+        """Called at the end of a backward pass, on the streams of its caller."""
+
     def take_the_rest(self) -> None:
         """Gradients that were assigned, or that came before their parameter had a hook."""
         for param in [param for group in self.groups for param in group["params"] if param.grad is not None]:
@@ -105,6 +109,8 @@ class Taking(GradientSource, abc.ABC):
                 bystanders.install()
                 self._prepare([each for each in members(self.groups) if each.param in self._members])
                 self._is_prepared = True
+            self._passes.begin(self._end_pass)
+            wait_for_host_copy(grad)
             self._take(member, grad)
             param.grad = None
 

@@ -95,6 +95,12 @@ def local(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
 
 
+def wait_for_host_copy(grad: Tensor) -> None:
+    """Before torch 2.13, FSDP2's CPUOffloadPolicy runs hooks while the current stream is still copying the gradient."""
+    if is_distributed(grad) and grad.is_cpu and (device_type := grad.device_mesh.device_type) != "cpu":
+        torch.get_device_module(device_type).current_stream().synchronize()
+
+
 def distribute(part: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
     """`part` as this rank's share of a tensor of `shape` that is split as `like` is."""
     if not is_distributed(like):
