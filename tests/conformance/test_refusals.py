@@ -109,6 +109,7 @@ def changed_entry(**changes):
         (changed_entry(format=99), "newer leanadam"),
         (changed_entry(format=1), "block_size|keys"),
         (changed_entry(weights=3), "compensation"),
+        (changed_entry(exp_avg=torch.ones(601, 7)), "exp_avg.*other options"),
         (changed_entry(block_size=64), "shape"),
         (changed_entry(block_size=2**40), "block_size"),
         (changed_entry(stream=None), "stream"),

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from leanadam.checkpoint.foreign import author, first_moment, read_foreign
 from leanadam.checkpoint.shares import share_of
+from leanadam.formats import FORMATS_BY_ID
 from leanadam.formats.stored import Stored
 from leanadam.options.checks import integer
 from leanadam.rules import Rule
 from leanadam.state.entry import ParamState
 from leanadam.state.live import read_live
-from leanadam.state.marks import MARKS, marked_coding, read_values, refuse_damage
+from leanadam.state.marks import MARKS, MIXED, marked_coding, read_values, refuse_damage
 from leanadam.state.shown import unwrapped
 from leanadam.state.source import Source
 from leanadam.state.values import UnreadableError, read_step
 from leanadam.tensors.shards import Shard, is_distributed
+from leanadam.tensors.specs import TensorSpec
+from leanadam.weights import WEIGHT_MODES
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:
@@ -67,4 +70,17 @@ def _read_marked(entry: Mapping[str, Any], param: Tensor, shard: Shard, rule: Ru
     stored = stored._replace(tensors=read_values(entry, stored.coding.specs, stored, param))
     refuse_damage(stored)
     others = {key: value for key, value in entry.items() if key not in ("step", "marks", *MARKS, *stored.tensors)}
+    if strays := sorted(
+        {spec.name for spec in _all_specs(rule) if getattr(others.get(spec.name), "dtype", None) == spec.dtype}
+    ):
+        raise UnreadableError(
+            f"its state is marked state='{stored.coding.format.name}', and has the keys {strays} too", MIXED
+        )
     return Source.of(stored, read_step(entry.get("step")), others)
+
+
+def _all_specs(rule: Rule) -> Iterator[TensorSpec]:
+    """Of every format that could hold the rule's state, and of every weight mode."""
+    formats = (each for each in FORMATS_BY_ID.values() if type(rule.buffers[0]) in each.ids)
+    yield from (spec for each in formats for spec in each.specs(rule.buffers))
+    yield from (spec for mode in WEIGHT_MODES.values() for spec in mode.specs)

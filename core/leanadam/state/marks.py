@@ -23,6 +23,11 @@ VERSION = 1
 MARKS = ("version", "format", "block_size", "weights", "stream")
 """Their keys in a checkpoint's entry, where each is an integer."""
 
+MIXED = (
+    "the checkpoint is damaged, or torch.distributed.checkpoint, which can't convert, loaded it into an optimizer with "
+    "other options. Use those that it was saved with"
+)
+
 
 def marks(stored: Stored) -> dict[str, int]:
     coding = stored.coding
@@ -61,8 +66,7 @@ def read_values(entry: Mapping[str, Any], specs: Iterable[TensorSpec], empty: St
         raise UnreadableError(
             f"its state is marked state='{empty.coding.format.name}', weights='{empty.coding.weights.name}', and lacks "
             f"the keys {missing}",
-            "the checkpoint is damaged, or torch.distributed.checkpoint, which can't convert, loaded it into an "
-            "optimizer with other options. Use those that it was saved with",
+            MIXED,
         )
     return {spec.name: spec.check(entry[spec.name], empty.layout, functools.partial(check, spec)) for spec in specs}
 
