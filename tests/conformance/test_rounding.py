@@ -49,14 +49,18 @@ def test_stored_moments_are_right_on_average(backend, state):
     optimizer.step()
     exp_avg, exp_avg_sq = (moment.double() for moment in optimizer.moments(param))
 
+    def ratio_bits(squares):
+        return (squares / squares.amax(-1, keepdim=True)).float().view(torch.int32)
+
     # Block formats store the first moment over a root of the second, so that is what they are unbiased in.
     def rough_root(squares):
-        ratios = (squares / squares.amax(-1, keepdim=True)).float()
-        return ((ratios.view(torch.int32) >> 1) + 0x1FC00000).view(torch.float32).double()
+        return ((ratio_bits(squares) >> 1) + 0x1FC00000).view(torch.float32).double()
 
     first, second = 0.1 * grad.double(), 0.001 * grad.double() ** 2
     if "scales" in optimizer.state[param]:
         exp_avg, first = exp_avg / rough_root(exp_avg_sq), first / rough_root(second)
+    if state == "int4":  # unbiased in about the sixth root, taken by scaling the bit pattern as a logarithm
+        exp_avg_sq, second = (2 ** (0.18 * ratio_bits(each).double() / 2**23) for each in (exp_avg_sq, second))
     for samples, expected in ((exp_avg, first), (exp_avg_sq, second)):
         allowed = 5 * samples.std(0) / rows**0.5 + 2e-5 * expected.abs()
         assert ((samples.mean(0) - expected).abs() <= allowed).all()

@@ -10,11 +10,11 @@
 
 #include "../simd/floats.h"
 #include "kinds.h"
+#include "outliers.h"
 
 namespace leanadam {
 namespace {
 
-constexpr int32_t kLeastPeak = power_of_two_bits(-90), kGreatestPeak = power_of_two_bits(120);
 constexpr int32_t kLeastScale = power_of_two_bits(-100);
 constexpr int kGapBits = 20;
 constexpr double kHeadroom = 1.001;
@@ -36,9 +36,9 @@ INLINE Floats rough_root(Ints ratios) { return from_bits((ratios >> 1) + (kOne >
 
 // `PairBlocks` is put together from three parts:
 //   First   codes signed values up to `kLimit` times a scale: encode, decode, encoding_noise, kReplaysNoise
-//   Second  codes ratios in (0, 1], as bit patterns: gap, floor, encode and then finish, decode, kIsNarrow
+//   Second  codes ratios in (0, 1], as bit patterns: gap, floor, encode and then finish, decode, kOctaves
 //   Codes   says which tensors hold them
-// `finish` may be given packed bytes. A narrow grid often has ratios under its floor, so that they count as usual.
+// `finish` may be given packed bytes.
 
 // The levels on which one block's ratios are put.
 struct Grid {
@@ -49,7 +49,10 @@ struct Grid {
 // For each block of a strip, the grid on which `Coding` puts its second moments.
 template <class Coding>
 struct Grids {
+  static constexpr bool kIsNarrow = Coding::kOctaves < 24;  // ratios under such a grid's floor are common, and usual
+
   Ints flipped_lows[kMostBlocks], highs[kMostBlocks];  // lane by lane, the least and the greatest bit patterns
+  float old_peaks[kMostBlocks]{};
   float peaks[kMostBlocks], inverse_peaks[kMostBlocks], inverse_gaps[kMostBlocks];
   int32_t gaps[kMostBlocks], floors[kMostBlocks];
   int32_t is_usual[kMostBlocks];  // no zero, no non-finite value and nothing under the floor: encoding needs no guards
@@ -67,14 +70,33 @@ struct Grids {
     set_range(block, kInfinity - below_infinity, high);
   }
 
-  INLINE void fit(const Strip& strip, const float* squares) {
+  // Leaves alone a block whose values all fit on the grid. An outlier's first moment shrinks with the root of its
+  // second.
+  NOINLINE void limit_outliers(int64_t block, float* squares, float* firsts, Vectors range) {
+    const Ints lowest = ~greatest_of_each(flipped_lows + block, 1), highest = greatest_of_each(highs + block, 1);
+    if (highest[0] - lowest[0] <= Coding::kOctaves * kOctave) return;
+    const auto used = [&](int64_t i) { return to_bits(squares[i]) < kInfinity ? greatest(to_bits(squares[i]), 0) : 0; };
+    const int32_t cap = outlier_cap(range, old_peaks[block], used);
+    for (int64_t i = range.start; i < range.stop; ++i) {
+      if (used(i) <= cap) continue;
+      if (firsts) firsts[i] *= from_bits(kOne + ((cap - used(i)) >> 1));
+      squares[i] = from_bits(cap);
+    }
+    set_guarded_range(block, squares, range);
+  }
+
+  // A block whose range is not known yet has a range from 0.
+  INLINE void fit(const Strip& strip, float* squares, float* firsts = nullptr) {
     for (int i = 0; i < strip.blocks; i += kLanes) {
       const int count = least(strip.blocks - i, kLanes);
       Ints lowest = ~greatest_of_each(flipped_lows + i, count), highest = greatest_of_each(highs + i, count);
-      const Ints needs_guards = (lowest <= 0) | (highest > kGreatestPeak);
+      const Ints needs_guards = (lowest <= 0) | (highest > kGreatestPeak) | has_leapt(highest, load(old_peaks + i));
       if (__builtin_expect(any_lane(needs_guards), 0)) {
         for (int k = i; k < i + count; ++k) {
-          if (needs_guards[k - i]) set_guarded_range(k, squares, {strip.bounds[k], strip.bounds[k + 1]});
+          if (!needs_guards[k - i]) continue;
+          const Vectors range{strip.bounds[k], strip.bounds[k + 1]};
+          set_guarded_range(k, squares, range);
+          if (any_lane(has_leapt(highs[k], old_peaks[k]))) limit_outliers(k, squares, firsts, range);
         }
         lowest = ~greatest_of_each(flipped_lows + i, count), highest = greatest_of_each(highs + i, count);
       }
@@ -84,7 +106,7 @@ struct Grids {
       const Ints gap = Coding::gap(least_ratio), floor = Coding::floor(gap);
       store(peaks + i, peak), store(inverse_peaks + i, inverse_peak);
       store(gaps + i, gap), store(floors + i, floor), store(inverse_gaps + i, 1 / to_float(greatest(gap, splat(1))));
-      store(is_usual + i, ~(Coding::kIsNarrow ? needs_guards : needs_guards | (least_ratio < floor)));
+      store(is_usual + i, ~(kIsNarrow ? needs_guards : needs_guards | (least_ratio < floor)));
     }
   }
 
@@ -139,7 +161,7 @@ class PairBlocks {
   INLINE void update(const Strip& strip, const auto& rule) {
     strip.by_fours && (kHasMasks || !has_zero(strip)) ? update_blocks<Fours>(strip, rule)
                                                       : update_blocks<Vectors>(strip, rule);
-    grids.fit(strip, exp_avg_sq);  // here, so that its divisions finish while the weights move
+    grids.fit(strip, exp_avg_sq, exp_avg);  // here, so that its divisions finish while the weights move
   }
 
   NOINLINE void encode(const Strip& strip) {
@@ -179,6 +201,7 @@ class PairBlocks {
     const Code *firsts = first_codes, *seconds = second_codes;
     for_each_block<Range>(strip, [&](int64_t block, Range range) INLINE_LAMBDA {
       const Scales own = scales[block];
+      grids.old_peaks[block] = own.peak;
       prefetch(scales, block, All{}, kMostBlocks);
       Ints lowest = splat(kInfinity), highest{};
       const auto update = [&](int64_t i, auto lanes, Ints noise = Ints{}) INLINE_LAMBDA {
@@ -209,7 +232,7 @@ class PairBlocks {
       prefetch(weights, i, lanes);
       const Floats squares = load(exp_avg_sq + i);
       Ints ratios = to_bits(squares * inverse_peak);
-      if (kIsGuarded<Range> || Second::kIsNarrow) ratios = greatest(ratios, grid.floor);
+      if (kIsGuarded<Range> || Grids<Second>::kIsNarrow) ratios = greatest(ratios, grid.floor);
       if (kIsGuarded<Range>) ratios = least(ratios, splat(kOne));
       const Ints code = Second::encode(ratios, grid, noise);
       Floats first = load(exp_avg + i) / rough_root(ratios);  // after a step, finite wherever `exp_avg_sq` is
@@ -263,6 +286,7 @@ class PositiveBlocks {
     const Code* source = codes + strip.start;
     for_each_block(strip, [&](int64_t block, Vectors range) INLINE_LAMBDA {
       const Scales own = scales[strip.first_block + block];
+      grids.old_peaks[block] = own.peak, grids.set_range(block, Ints{}, Ints{});
       for_each_vector(range, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         prefetch(source, i, lanes);
         const Ints code = load(source + i, lanes);
@@ -273,8 +297,6 @@ class PositiveBlocks {
   }
 
   NOINLINE void encode(const Strip& strip) {
-    for_each_block(strip,
-                   [&](int64_t block, Vectors range) INLINE_LAMBDA { grids.set_guarded_range(block, squares, range); });
     grids.fit(strip, squares);
     move_to(noise, strip);
     Packer target(codes + strip.start);

@@ -24,8 +24,7 @@ struct DitheredGrid {
 };
 
 struct FineLogGrid {
-  static constexpr int32_t kSteps = 254;
-  static constexpr bool kIsNarrow = false;
+  static constexpr int32_t kSteps = 254, kOctaves = 32;
 
   static INLINE Ints gap(Ints least_ratio) {
     const Ints span = clamp(kOne - (kSteps + 4) - least_ratio, kSteps, kSteps * kOctave / 8);
@@ -42,22 +41,21 @@ struct FineLogGrid {
 };
 
 struct CoarseLogGrid {
-  static constexpr int32_t kSteps = 14, kUnit = 16, kPerGap = kSteps * kUnit;
-  static constexpr bool kIsNarrow = true;
+  static constexpr int32_t kSteps = 14, kOctaves = 21, kUnit = 16, kPerGap = kSteps * kUnit;
 
   static INLINE Ints gap(Ints least_ratio) {
     return clamp((kOne - 4 + kPerGap - 1 - least_ratio) / kPerGap, 1, 3 * kOctave / 2 / kUnit);
   }
   static INLINE Ints floor(Ints gap) { return kOne - gap * kPerGap; }
   static INLINE Ints encode(Ints ratios, const Grid& grid, Ints noise) {
-    const Ints spacing = grid.gap * kUnit;
-    const Ints index = truncate(to_float(ratios - grid.floor) * (grid.inverse_gap / float(kUnit)));
-    const Ints below = grid.floor + index * spacing;
-    const Floats threshold =
-        (from_bits(below + spacing) - from_bits(below)) * (from_bits(low_bits(noise, 23) | kOne) - 1.0f);
-    return from_bits(ratios) - from_bits(below) > threshold ? index + 1 : index;
+    const Floats position = to_float(ratios - grid.floor) * (grid.inverse_gap / float(kUnit));
+    const Floats bend = to_float(grid.gap) * 0x1p-23f, draws = to_float(low_bits(noise, 23));
+    return truncate(position + (draws * (bend * 0x1p-46f) + (1 - bend) * 0x1p-23f) * draws);
   }
-  static INLINE auto finish(auto codes) { return codes + 1; }
+  template <class Codes>
+  static INLINE Codes finish(Codes codes) {
+    return least(codes, Codes{} + kSteps) + 1;
+  }
   static INLINE Ints decode(Ints codes, Ints gap) { return codes * (gap * kUnit) + (floor(gap) - gap * kUnit); }
 };
 

@@ -23,8 +23,7 @@ struct SignedFloat {
 template <int kMantissaBits>
 struct RatioFloat {
   static constexpr int kDropped = 23 - kMantissaBits;
-  static constexpr int32_t kBase = power_of_two_bits(-30);
-  static constexpr bool kIsNarrow = false;
+  static constexpr int32_t kBase = power_of_two_bits(-30), kOctaves = 29;
 
   static INLINE Ints gap(Ints) { return Ints{}; }
   static INLINE Ints floor(Ints) { return splat(kBase + kOctave); }

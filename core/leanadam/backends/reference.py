@@ -37,7 +37,7 @@ class TorchBackend:
         wide = coding.weights.load(weights, state.tensors)
         wide, moments = self._update(rule, coding, wide, grad.to(wide.dtype), state.decode(count), c)
         new_weights, scratch = torch.empty_like(weights), state.map(torch.empty_like)
-        coding.format.encode(moments, scratch, noise)
+        coding.format.encode(coding.format.limit_outliers(moments, state), scratch, noise)
         if c.moves_weights:
             coding.weights.store(wide, new_weights, scratch.tensors, noise)
             weights.copy_(new_weights)

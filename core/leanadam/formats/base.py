@@ -34,6 +34,10 @@ class Format(abc.ABC):
         """Why it can't hold these values of a buffer's moments, which no step would have given."""
         return None
 
+    def known_gain(self, buffer: Buffer) -> float | None:
+        """Its steps' length over that of fp32 state's after 20,000, if keeping this buffer puts that 5% or more off."""
+        return None
+
     def block_size(self, requested: int | None) -> int:
         """The block size to use. 1 means that elements are stored independently."""
         return 1
@@ -48,6 +52,10 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def encode(self, moments: Sequence[Tensor], tile: Stored, noise: Noise) -> None:
         """Writes the moments into the tile."""
+
+    def limit_outliers(self, moments: Sequence[Tensor], tile: Stored) -> Sequence[Tensor]:
+        """What to encode of a step's new moments, given the tile as it was before the step."""
+        return moments
 
     def damage(self, tile: Stored) -> str | None:
         """What is wrong with a tile from a checkpoint, if no encoder can have written it."""

@@ -7,7 +7,7 @@ into codes and back. `integers.py` and `small_floats.py` have the grids.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -44,6 +44,8 @@ class Codec(Protocol):
     def encode(self, moments: Sequence[Tensor], noise: BlockNoise) -> tuple[list[Tensor], Tensor]:
         """The codes, and the scales."""
 
+    def limit_outliers(self, moments: Sequence[Tensor], old_scales: Tensor) -> list[Tensor]: ...
+
 
 @dataclass(frozen=True)
 class BlockNoise:
@@ -63,6 +65,7 @@ class BlockNoise:
 class BlockFormat(Format):
     default_block_size: int
     codecs: Mapping[type[Buffer], Codec]
+    known_gains: Mapping[type[Buffer], float] = field(default_factory=dict)
 
     def largest_decay(self, buffer: Buffer) -> float:
         return self.codecs[type(buffer)].largest_decay
@@ -72,6 +75,9 @@ class BlockFormat(Format):
         if isinstance(buffer, AdamPair) and ((moments[1] <= 0) & (moments[0].abs() > 1e-19)).any():
             return "a first moment where the second is zero"
         return None
+
+    def known_gain(self, buffer: Buffer) -> float | None:
+        return self.known_gains.get(type(buffer))
 
     def block_size(self, requested: int | None) -> int:
         return requested or self.default_block_size
@@ -96,6 +102,13 @@ class BlockFormat(Format):
             for spec, each in zip(specs, codes, strict=True):
                 tile.tensors[spec.name].view(torch.int16 if spec.width == 2 else torch.uint8).copy_(_join(each, tile))
             tile.tensors[scales.name].copy_(words.view(-1))
+
+    def limit_outliers(self, moments: Sequence[Tensor], tile: Stored) -> Sequence[Tensor]:
+        by_name, limited = dict(zip(tile.coding.names, moments, strict=True)), []
+        for buffer in tile.coding.buffers:
+            own, scales = [_split(by_name[name], tile) for name in buffer.names], self.specs((buffer,))[-1]
+            limited += self.codecs[type(buffer)].limit_outliers(own, tile.tensors[scales.name])
+        return [_join(moment, tile) for moment in limited]
 
     def damage(self, tile: Stored) -> str | None:
         for spec in (spec for spec in tile.coding.moment_specs if spec.per_block):

@@ -21,6 +21,7 @@ from leanadam.formats.blocks import (
     scales_spec,
 )
 from leanadam.formats.buffers import Buffer
+from leanadam.formats.outliers import outlier_cap
 from leanadam.tensors.floats import INFINITY, ONE, from_bits, to_bits
 from leanadam.tensors.specs import TensorSpec
 
@@ -43,6 +44,10 @@ class SignedGrid(Protocol):
 
 class RatioGrid(Protocol):
     """Codes from 1 up for ratios in (0, 1], which come and go as fp32 bit patterns."""
+
+    @property
+    def octaves(self) -> int:
+        """How far below 1 its codes can reach."""
 
     def gap(self, least: Tensor) -> Tensor:
         """Each block's own 20 bits, given its least ratio."""
@@ -73,6 +78,9 @@ class PositiveCodec:
     def encode(self, moments: Sequence[Tensor], noise: BlockNoise) -> tuple[list[Tensor], Tensor]:
         codes, _, scales = _encode_squares(self.grid, moments[0], noise.for_exp_avg_sq())
         return [codes], scales
+
+    def limit_outliers(self, moments: Sequence[Tensor], old_scales: Tensor) -> list[Tensor]:
+        return [_limit_squares(self.grid, moments[0], old_scales)]
 
 
 @dataclass(frozen=True)
@@ -113,10 +121,30 @@ class PairCodec:
         scales[:, 1:] |= rounded << GAP_BITS
         return [self.first.encode(ratios, inverse, noise.for_exp_avg()), second], scales
 
+    def limit_outliers(self, moments: Sequence[Tensor], old_scales: Tensor) -> list[Tensor]:
+        """An outlier's first moment shrinks with the root of its second, so its weight's next steps keep their size."""
+        exp_avg, exp_avg_sq = moments
+        limited = _limit_squares(self.second, exp_avg_sq, old_scales)
+        return [exp_avg * from_bits(((to_bits(limited) - to_bits(exp_avg_sq)) >> 1) + ONE), limited]
+
 
 def _rough_root(ratios: Tensor) -> Tensor:
     """The square root to within 7%, by halving the bit pattern: the same on every device."""
     return from_bits((ratios >> 1) + (ONE >> 1))
+
+
+def _unused(squares: Tensor) -> Tensor:
+    return (to_bits(squares) <= 0) | (to_bits(squares) >= INFINITY)
+
+
+def _limit_squares(grid: RatioGrid, squares: Tensor, old_scales: Tensor) -> Tensor:
+    """Leaves alone any block whose values all fit on the grid."""
+    unused = _unused(squares)
+    used = squares.masked_fill(unused, 0)
+    least = to_bits(squares).masked_fill(unused, INFINITY).amin(1, keepdim=True)
+    fits = to_bits(used.amax(1, keepdim=True)) - least <= grid.octaves << 23
+    cap = outlier_cap(used, read_scales(old_scales)[0]).masked_fill(fits, torch.inf)
+    return torch.where(used > cap, cap, squares)
 
 
 def _decode_squares(grid: RatioGrid, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,7 +159,7 @@ def _encode_squares(grid: RatioGrid, squares: Tensor, noise: Tensor) -> tuple[Te
 
     Code 0 is an exact zero. A non-finite value gets it too, so that it stays out of the block's range.
     """
-    unused = (to_bits(squares) <= 0) | (to_bits(squares) >= INFINITY)
+    unused = _unused(squares)
     peak = squares.masked_fill(unused, 0).amax(1, keepdim=True).clamp(LEAST_PEAK, GREATEST_PEAK)
     ratios = to_bits(squares * peak.reciprocal()).masked_fill(unused, ONE).clamp(max=ONE)
     gap = grid.gap(ratios.amin(1, keepdim=True))

@@ -49,7 +49,7 @@ class FineLogGrid:
     rounding the pattern is unbiased. Past 32 octaves ratios get the lowest level: their steps shrink and never grow.
     """
 
-    steps = 254
+    steps, octaves = 254, 32
 
     def gap(self, least: Tensor) -> Tensor:
         # A ratio on the lowest level must not widen the grid, though the spacing was rounded up.
@@ -69,9 +69,14 @@ class FineLogGrid:
 
 
 class CoarseLogGrid:
-    """15 levels, evenly spaced in the bit pattern from the block's least ratio up to 1, over at most 21 octaves."""
+    """15 levels, evenly spaced in the bit pattern from the block's least ratio up to 1, over at most 21 octaves.
 
-    steps = 14
+    Levels this far apart can't be unbiased both in the value and in the step, which goes by its inverse root. Rounding
+    without bias in the value makes steps up to 10% too long, and in its logarithm 2.5% too short. So the noise is bent
+    a little, to round without bias in about the sixth root.
+    """
+
+    steps, octaves = 14, 21
     unit = 16  # of `gap`, in the bit pattern
 
     def gap(self, least: Tensor) -> Tensor:
@@ -84,12 +89,10 @@ class CoarseLogGrid:
         return ONE - gap * (self.unit * self.steps)
 
     def encode(self, ratios: Tensor, gap: Tensor, noise: Tensor) -> Tensor:
-        floor, spacing = self.floor(gap), gap * self.unit
-        index = ((ratios - floor).float() * spacing.float().reciprocal()).int()
-        below = floor + index * spacing
-        # Neighbouring levels may lie in different octaves, so the odds come from their values, not their patterns.
-        threshold = (from_bits(below + spacing) - from_bits(below)) * (from_bits(noise | ONE) - 1)
-        return index + 1 + (from_bits(ratios) - from_bits(below) > threshold)
+        position = (ratios - self.floor(gap)).float() * (gap * self.unit).float().reciprocal()
+        bend, draws = gap.float() * (1 / _OCTAVE), noise.float()
+        bent = (draws * (bend * (1 / _OCTAVE**2)) + (1 - bend) * (1 / _OCTAVE)) * draws  # from 0 to 1
+        return (position + bent).int().clamp(max=self.steps) + 1
 
     def decode(self, codes: Tensor, gap: Tensor) -> Tensor:
         return ONE + (codes - (self.steps + 1)) * (gap * self.unit)
@@ -127,4 +130,5 @@ INT4 = BlockFormat(
         # A maximum forgets no rounding error, unlike an average, and it has no byte to share.
         Positive: PositiveCodec(FineLogGrid()),
     },
+    known_gains={Positive: 0.8},  # the maximum keeps the highest swing of the second moment's rounding noise
 )

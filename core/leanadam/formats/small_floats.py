@@ -37,6 +37,7 @@ class RatioFloat:
     """`ratio * 2**15` as a normal float with five exponent bits and no sign. The grid is the same in every block."""
 
     mantissa_bits: int
+    octaves = 29
 
     def gap(self, least: Tensor) -> Tensor:
         return torch.zeros_like(least)
@@ -60,6 +61,7 @@ FP8 = BlockFormat(
         AdamPair: PairCodec(SignedFloat(SmallFloat(3, 4), 15.5, largest_decay=0.999), RatioFloat(3)),
         Positive: PositiveCodec(RatioFloat(3)),
     },
+    known_gains={Positive: 0.8},  # the maximum keeps the highest swing of the second moment's rounding noise
 )
 FP16 = BlockFormat(
     "fp16",

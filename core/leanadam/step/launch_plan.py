@@ -7,6 +7,7 @@ whether anything that was checked has changed, in loops that run in C, and check
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from leanadam.backends import Backends
+from leanadam.formats.coding import Coding
 from leanadam.gradients import GradOf, refuse_gradient
 from leanadam.options.groups import Member
 from leanadam.placement import Placement
@@ -46,12 +48,14 @@ class LaunchPlan:
         self._arrivals: list[Arrival] = []
         self._batches: dict[object, tuple[Batch, list[int]]] = {}
         """With the places of its parameters among all."""
+        codings = set()
         for member, grad in ((member, grad) for member in among if (grad := grad_of(member.param)) is not None):
             param, own = member.param, options[member.group_number]
             refuse_gradient(member, grad)
             if isinstance(stored := table.check(member, own, state.get(param)), Arrival):
                 self._arrivals.append(stored)
                 stored = stored.target
+            codings.add(stored.coding)
             with member.named_in_errors():
                 device, is_special = placement.updates_on(param.device), is_subclass(local(param))
                 backend = backends.choose(device, own.rule, stored.coding, param.dtype, grad.dtype, is_special)
@@ -62,6 +66,8 @@ class LaunchPlan:
             batch.group_numbers.append(member.group_number)
             places.append(len(self.params))
             self.params.append(param)
+        for coding in codings:
+            _warn_of_gain(coding)
         self._traits = self._take_traits(options, list(map(grad_of, self.params)))
         self._counters: list[object] | None = None
 
@@ -92,3 +98,13 @@ class LaunchPlan:
     def _take_traits(self, options: Options, grads: Sequence[Tensor]) -> list[list[object]]:
         kinds: list[object] = [(each.rule, each.storage, each.seed) for each in options.values()]
         return [kinds, list(map(_param_traits, self.params)), list(map(_grad_traits, grads))]
+
+
+def _warn_of_gain(coding: Coding) -> None:
+    for buffer in coding.buffers:
+        if gain := coding.format.known_gain(buffer):
+            warnings.warn(
+                f"With {buffer.option}=True, the rounding noise of state='{coding.format.name}' builds up: by step "
+                f"20,000, steps are about {gain} times as long as with fp32 state. Use state='int8' or a wider format.",
+                stacklevel=2,
+            )

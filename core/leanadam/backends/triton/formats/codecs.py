@@ -5,6 +5,7 @@ import triton.language as tl
 
 from leanadam.backends.triton import noise, tiles
 from leanadam.backends.triton.floats import INFINITY, ONE, divide, from_bits, reciprocal, to_bits
+from leanadam.backends.triton.formats import outliers
 from leanadam.backends.triton.parts import Part
 from leanadam.backends.triton.tiles import Tile
 from leanadam.formats import blocks, codecs
@@ -45,8 +46,9 @@ def _decode_pair(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.
 
 @triton.jit
 def _encode_pair(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.tuple, moments: tl.tuple) -> None:
-    exp_avg, exp_avg_sq = moments
-    extremes = _extremes(exp_avg_sq)
+    exp_avg_sq, exp_avg, extremes = _limit_outliers(
+        SELF.ratios, tile, tensors[len(tensors) - 1], moments[1], moments[0]
+    )
     second, root, peak, gap = _encode_squares(SELF.ratios, tile, exp_avg_sq, extremes)
 
     ratios = divide(exp_avg, root)
@@ -68,7 +70,7 @@ def _decode_positive(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier:
 
 @triton.jit
 def _encode_positive(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.tuple, moments: tl.tuple) -> None:
-    squares, extremes = moments[0], _extremes(moments[0])
+    squares, _, extremes = _limit_outliers(SELF.ratios, tile, tensors[1], moments[0], moments[0])
     codes, _, peak, gap = _encode_squares(SELF.ratios, tile, squares, extremes)
     tiles.store(tile, tensors[0], SELF.dtype, codes)
     tiles.store_scales(tile, tensors[1], peak, gap)
@@ -99,14 +101,24 @@ def _decode_squares(GRID: tl.constexpr, codes: tl.tensor, peak: tl.tensor, packe
 
 
 @triton.jit
-def _extremes(squares: tl.tensor) -> tl.tuple:
-    """The bits of each block's least and greatest square that `_is_used`."""
+def _limit_outliers(
+    GRID: tl.constexpr, tile: Tile, scales: tl.tensor, squares: tl.tensor, means: tl.tensor
+) -> tl.tuple:
+    """The squares and the means, and the bits of each block's least and greatest square that `_is_used`."""
     # Less one, and unsigned, a zero wraps around and comes after the non-finite values. Plus an octave, those wrap
     # around and come before zero. So neither reduction needs a mask.
     bits = to_bits(squares)
     least = tl.minimum(tiles.least((bits - 1).to(tl.uint32)), INFINITY - 1).to(tl.int32) + 1
     greatest = tl.maximum(tiles.greatest(bits + _OCTAVE), _OCTAVE) - _OCTAVE
-    return least, greatest
+    overflows = greatest - least > GRID.octaves * _OCTAVE
+    if tiles.anywhere(tile, overflows):
+        used = tl.where(_is_used(squares), bits, 0)
+        cap = outliers.cap(used, greatest, tiles.load_scales(tile, scales)[0])
+        cap = tl.where(overflows, cap, INFINITY)
+        excess = tl.maximum(used - cap, 0)
+        squares, means = from_bits(bits - excess), means * from_bits(ONE + (-excess >> 1))
+        greatest = tl.minimum(greatest, cap)
+    return squares, means, (least, greatest)
 
 
 @triton.jit

@@ -61,11 +61,10 @@ def _coarse_grid(least: tl.tensor) -> tl.tuple:
 def _encode_coarse(
     SELF: tl.constexpr, ratios: tl.tensor, gap: tl.tensor, floor: tl.tensor, noise: tl.tensor
 ) -> tl.tensor:
-    spacing = gap * 16
-    index = ((ratios - floor).to(tl.float32) * reciprocal(spacing.to(tl.float32))).to(tl.int32)
-    below = floor + index * spacing
-    threshold = (from_bits(below + spacing) - from_bits(below)) * (from_bits(ONE + noise) - 1)
-    return index + 1 + (from_bits(ratios) - from_bits(below) > threshold).to(tl.int32)
+    position = (ratios - floor).to(tl.float32) * reciprocal((gap * 16).to(tl.float32))
+    bend, draws = gap.to(tl.float32) * (1 / _OCTAVE), noise.to(tl.float32)
+    bent = (draws * (bend * (1 / _OCTAVE / _OCTAVE)) + (1 - bend) * (1 / _OCTAVE)) * draws
+    return tl.minimum((position + bent).to(tl.int32), 14) + 1
 
 
 @triton.jit
