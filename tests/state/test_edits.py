@@ -1,6 +1,7 @@
 """Law 2 for `optimizer.state`: code written for torch's gives torch's result, or an error that says why not."""
 
 import copy
+import itertools
 import pickle
 from collections import defaultdict
 
@@ -83,6 +84,97 @@ def test_an_edit_gives_torchs_result_and_can_be_saved_before_the_next_step(edit,
     assert relative_error(param - start, other - start) < TOLERANCE[state]
     assert ours.state[param] is entry
     assert_same(snapshot(train(resumed, 2, first=3)), snapshot(ours))
+
+
+def held_and_zeroed_twice(entry, other, step):
+    held = [entry[name] for name in ("step", *MOMENTS)]
+    for _ in range(2):
+        torch._foreach_zero_(held[1:]), held[0].zero_()
+        step(), step()
+
+
+def held_after_an_edit(entry, other, step):
+    entry["exp_avg"].mul_(0.5)
+    held = entry["exp_avg"]
+    step()
+    held.neg_()
+
+
+def step_set_through_data(entry, other, step):
+    entry["step"].data = torch.full_like(entry["step"], 500)
+
+
+def put_aside_and_restored(entry, other, step):
+    aside = entry["exp_avg"]
+    entry["exp_avg"] = torch.zeros_like(aside)
+    step()
+    entry["exp_avg"] = aside
+
+
+def restored_after_clearing(entry, other, step):
+    aside = {name: entry[name] for name in ("step", *MOMENTS)}
+    entry.clear()
+    step()
+    entry.update(aside)
+
+
+def swapped(entry, other, step):
+    entry["exp_avg"], other["exp_avg"] = other["exp_avg"], entry["exp_avg"]
+    entry["exp_avg_sq"], other["exp_avg_sq"] = other["exp_avg_sq"].clone(), entry["exp_avg_sq"].clone()
+
+
+def replaced_by_its_own_view(entry, other, step):
+    entry.update({name: entry[name].t() for name in MOMENTS})
+
+
+def found_among_the_keys(entry, other, step):
+    if "exp_avg" in entry.keys():  # noqa: SIM118
+        entry["exp_avg"].zero_()
+
+
+def edited_in_and_out_of_inference_mode(entry, other, step):
+    for is_inference in (True, False, True):
+        with torch.inference_mode(is_inference):
+            entry["exp_avg"][:40].mul_(-2)
+
+
+@pytest.mark.parametrize("placement", ["device", "disk"])
+@pytest.mark.parametrize("state", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        *(held_and_zeroed_twice, held_after_an_edit, step_set_through_data, put_aside_and_restored),
+        *(restored_after_clearing, swapped, replaced_by_its_own_view, found_among_the_keys),
+        edited_in_and_out_of_inference_mode,
+    ],
+)
+def test_tensors_that_are_held_follow_the_state_until_they_are_replaced(edit, state, placement, tmp_path):
+    def last_update(kind, **options):
+        optimizer, counts = kind(make_params(shapes=[(64, 64)] * 2), **options), itertools.count(3)
+        params = params_of(train(optimizer, 3))
+        edit(*(optimizer.state[param] for param in params), lambda: train(optimizer, 1, first=next(counts)))
+        before = torch.cat(params).detach()
+        return torch.cat(params_of(train(optimizer, 1, first=next(counts)))).detach() - before
+
+    options = {"placement": "disk", "offload_dir": tmp_path, "cpu_threads": 1} if placement == "disk" else {}
+    ours, theirs = last_update(leanadam.AdamW, state=state, **options), last_update(torch.optim.AdamW)
+    assert relative_error(ours, theirs) < max(TOLERANCE[state], 1e-3)
+
+
+def test_live_entries_load_from_a_file_as_plain_data():
+    optimizer, *_ = built()
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(through_a_file(torch.optim.Optimizer.state_dict(optimizer)))
+    assert_same(snapshot(optimizer), before)
+
+
+def test_stored_tensors_can_be_shared_between_processes_and_a_coded_moment_says_that_it_cannot():
+    (shared, _, entry), (untouched, *_) = built(), built()
+    for value in entry.values():
+        value.share_memory_()
+    with pytest.raises(RuntimeError, match="no memory to share"):
+        entry["exp_avg"].share_memory_()
+    assert_same(snapshot(train(shared, 1, first=3)), snapshot(train(untouched, 1, first=3)))
 
 
 def each_value(change):

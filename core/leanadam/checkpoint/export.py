@@ -91,7 +91,8 @@ def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -
     if not (source.names or source.step or source.extra_bits):
         return dict(source.others)
     is_live = isinstance(entry, ParamState) and entry.stored and entry.is_intact()
-    stored = source.stored if source.stored and not source.is_made_up else _encoded(member, source, table)
+    stored = source.stored if source.names and not source.is_made_up else None
+    stored = stored or _encoded(member, source, table)
     if not shard.keeps_blocks(stored.layout) and (shard.distributed or spread):
         stored = convert.spread(stored)
     whole = stored.coding.layout(shard.shape, shard.shape)

@@ -75,7 +75,7 @@ class Pool:
             self._waiting[len(piece)].append(piece)
 
     def take(self, spec: TensorSpec, shape: tuple[int, ...], size: int) -> Tensor:
-        tensor = self._waiting[size].pop().view(spec.dtype).view(shape)
+        tensor = self._waiting[size].pop().view(spec.dtype).view(shape).data  # not a view: a user's views keep it alive
         self._handed_out[tensor.data_ptr()] = tensor.untyped_storage()  # which outlives any one alias
         return tensor
 

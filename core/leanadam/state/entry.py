@@ -6,7 +6,8 @@ import copy
 import operator
 import weakref
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from leanadam.state.source import Source
 from leanadam.tensors.shards import Shard
 from leanadam.tensors.stand_in import StandIn
 
+_CPU = torch.device("cpu")
 _address = operator.methodcaller("data_ptr")
 
 
@@ -48,6 +50,9 @@ class ParamState(dict[str, Any]):
     stored: Stored | None = None
     """Once it is edited, it may have only the extra bits."""
     purpose: Purpose | None = None
+    _step: Tensor | None = None
+    _lent: Mapping[str, weakref.ref[_CodedMoment]] = {}
+    """What is behind the coded moments that it has handed out."""
     counter: array[int]
     """At `STEP` is the memory of `step`. Counting through the tensor would cost more than a small tensor's update."""
 
@@ -57,19 +62,27 @@ class ParamState(dict[str, Any]):
         """Makes `stored` its state, with the source's step and other people's keys."""
         coding, counter = stored.coding, array("q", [source.step, source.step, False])
         self.stored, self.shard, self.rule, self.counter, self._is_pooled = stored, shard, rule, counter, is_pooled
-        self.exports: list[weakref.ref[Tensor]] = []
-        """The `step` tensors of the state dicts that share its tensors, which tell whether any is still held."""
-        self._fixed = [stored.tensors[spec.name] for spec in coding.specs if not spec.resizes]
+        self.exports: list[weakref.ref[Any]] = []
+        """These live while someone else holds its tensors: a state dict's `step`, or a value that has been replaced."""
+        step = self._step_tensor()
+        if (held := super().get("step")) is self._step and isinstance(held, Tensor):  # its holder sees the new count
+            held.data, step = step, held
+        self._step = step
+        self._fixed = [step, *(stored.tensors[spec.name] for spec in coding.specs if not spec.resizes)]
         self._addresses = list(map(_address, self._fixed))
-        shown: dict[str, Any] = {"step": self._step_tensor()}
+        shown: dict[str, Any] = {"step": step}
         if not coding.format.is_dense:
             shown["marks"] = PackedMarks.showing(Packed(stored, counter))
         for name in (spec.name for spec in coding.moment_specs):
             shown[name] = value = stored.tensors[name]
-            if name in offloaded:
+            if isinstance(held := super().get(name), StandIn) and name in offloaded and unwrapped(held) is value:
+                shown[name] = held
+            elif name in offloaded:
                 shown[name] = Kept(value).on(stored.device) if coding.format.is_dense else Offloaded(value)
         super().clear()
         super().update({**shown, **source.others})
+        for moment in filter(None, map(self._lent_moment, self._lent)):
+            moment.follow(self)
 
     def is_intact(self) -> bool:
         """Whether it is as the last step, or `fill`, left it."""
@@ -96,39 +109,40 @@ class ParamState(dict[str, Any]):
 
     def __missing__(self, key: str) -> Any:
         if self.stored and key in self._coded_moments():
-            stored = self.stored
-            return StandIn.of(_CodedMoment(self, key), stored.layout.shape, stored.coding.moment_dtype, stored.device)
+            moment = self._lent_moment(key) or _CodedMoment(self, key, self.stored)
+            self._lent = {**self._lent, key: weakref.ref(moment)}
+            return moment.stand_in()
         return {**(marks(self.stored) if self.stored and self else {}), **self._extra_bits()}[key]
 
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or key in self._coded_moments() or key in self._extra_bits()
 
     def __iter__(self) -> Iterator[str]:
-        if self.stored and self and is_listed_for_distributed_checkpoint():
-            return iter([*self.others(), "step", *(spec.name for spec in self.stored.coding.specs), *MARKS])
-        return super().__iter__()
+        return iter(self._saved_keys()) if is_listed_for_distributed_checkpoint() else super().__iter__()
+
+    def keys(self) -> Any:
+        return self._saved_keys() if is_listed_for_distributed_checkpoint() else KeysView(self)
 
     def __setitem__(self, key: str, value: Any) -> None:
         old, keeper = super().get(key), getattr(value, "keeper", None)
-        if value is old is not None or (keeper == _CodedMoment(self, key) and value.outline._base is None):
+        if value is old is not None or (keeper and keeper is self._lent_moment(key) and value.is_whole):
             return  # as after `entry[key] *= 0`, or a move to where it is
         if self.stored and key in self and key in self._code_names() and not _is_like(value, unwrapped(old)):
             if not (value is None or (isinstance(value, Tensor) and not value.any())):
                 raise ValueError(f"'{key}' holds codes, not moments. {way_out(self.stored.coding)}.")
             self._zero(name for spec in self.stored.coding.specs if spec.name == key for name in spec.moments)
             return
-        if self._is_own(key):
-            self.mark_edited()
-        super().__setitem__(key, value.clone() if isinstance(keeper, _CodedMoment) else value)
+        value = value.clone() if isinstance(keeper, _CodedMoment) else value
+        self._let_go(key)
+        super().__setitem__(key, value)
 
     def __delitem__(self, key: str) -> None:
         if key in self._coded_moments():
             self._zero([key])
-        elif key in self._extra_bits().keys() - self.keys():
+        elif key in self._extra_bits().keys() - super().keys():
             self[key].zero_()
         else:
-            if self._is_own(key):
-                self.mark_edited()
+            self._let_go(key)
             super().__delitem__(key)
 
     def pop(self, key: str, *default: Any) -> Any:
@@ -139,7 +153,8 @@ class ParamState(dict[str, Any]):
         return value
 
     def clear(self) -> None:
-        self.mark_edited()
+        for key in (*self._lent, *self):
+            self._let_go(key)
         super().clear()
 
     def __ior__(self, other: Any) -> ParamState:  # type: ignore[override, misc]
@@ -153,7 +168,7 @@ class ParamState(dict[str, Any]):
         return {**self.others(), "step": self._step_tensor(), **self.stored.tensors, **marks(self.stored)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.as_saved(),)
+        return OrderedDict, (), None, None, iter(self.as_saved().items())  # `weights_only=True` refuses a call of dict
 
     def __copy__(self) -> dict[str, Any]:
         return dict(self)
@@ -171,7 +186,33 @@ class ParamState(dict[str, Any]):
     setdefault, update = MutableMapping.setdefault, MutableMapping.update
 
     def _step_tensor(self) -> Tensor:
-        return torch.frombuffer(self.counter, dtype=torch.int64, count=1, offset=8 * STEP).view(())
+        with torch.inference_mode(False):
+            return torch.frombuffer(self.counter, dtype=torch.int64, count=1, offset=8 * STEP).view(()).data
+
+    def _saved_keys(self) -> list[str]:
+        if not (self.stored and self):
+            return list(super().keys())
+        return [*self.others(), "step", *(spec.name for spec in self.stored.coding.specs), *MARKS]
+
+    def _lent_moment(self, name: str) -> _CodedMoment | None:
+        return self._lent[name]() if name in self._lent else None
+
+    def _let_go(self, key: Any) -> None:
+        """Before a value is replaced or deleted. As in torch, whoever holds it keeps what it was."""
+        if not self._is_own(key):
+            return
+        if moment := self._lent_moment(key):
+            moment.detach()
+            self._lent = {name: each for name, each in self._lent.items() if name != key}
+        self.mark_edited()
+        if (
+            self.stored
+            and self._is_pooled
+            and isinstance(old := super().get(key), Tensor)
+            and key in self.stored.tensors
+        ):
+            self.exports.append(weakref.ref(getattr(old, "keeper", old)))
+            self.stored = self.stored._replace(tensors={**self.stored.tensors, key: self.stored.tensors[key].data})
 
     def _is_own(self, key: Any) -> bool:
         if self.stored is None:
@@ -190,34 +231,49 @@ class ParamState(dict[str, Any]):
 
     def _zero(self, names: Iterable[str]) -> None:
         for name in names:
-            _CodedMoment(self, name).keep(torch.zeros((), device="cpu"))
+            assert self.stored
+            self._let_go(name)
+            _CodedMoment(self, name, self.stored).write(torch.zeros((), device=_CPU))
 
 
-class _CodedMoment:
-    """Decodes a moment for each read. A write is kept on the host, and encoded at the entry's next use."""
+class _CodedMoment(Kept):
+    """Decodes a moment for each read, until it is written to or replaced. From then on it keeps values on the host."""
 
-    def __init__(self, entry: ParamState, name: str) -> None:
-        self._entry, self._name = entry, name
+    def __init__(self, entry: ParamState, name: str, stored: Stored) -> None:
+        self._name, self._device = name, stored.device
+        self._zeros = torch.zeros((), dtype=stored.coding.moment_dtype, device=_CPU).expand(stored.layout.shape)
+        self.follow(entry)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _CodedMoment) and self._entry is other._entry and self._name == other._name
+    def follow(self, entry: ParamState) -> None:
+        super().__init__(self._zeros)
+        self._entry: ParamState | None = entry
+
+    def detach(self) -> None:
+        self.values, self._entry = self.as_kept(), None
+
+    def stand_in(self) -> StandIn:
+        return self.on(self._device)
+
+    def as_kept(self) -> Tensor:
+        return self.values if self._entry is None else self.read(_CPU)
 
     def read(self, device: torch.device) -> Tensor:
-        entry, stored = self._entry, self._entry.stored
-        assert stored
-        values = torch.zeros(stored.layout.shape, dtype=stored.coding.moment_dtype, device=device)
-        if (assigned := dict.get(entry, self._name)) is not None:
-            return values.copy_(unwrapped(assigned))
+        if (entry := self._entry) is None:
+            return super().read(device)
+        with torch.inference_mode(False):
+            values = torch.zeros(self._zeros.shape, dtype=self._zeros.dtype, device=device)
+        if (dense := dict.get(entry, self._name)) is not None:  # its group has changed format
+            return values.copy_(unwrapped(dense))
         decode_into({self._name: values}, read_codes(dict(entry), entry.shard, entry.rule, values))
         return values
 
     def write(self, values: Tensor) -> None:
-        self.keep(values.cpu() if values.any() else torch.zeros((), device="cpu"))  # a reset takes no memory
-
-    def keep(self, values: Tensor) -> None:
-        stored = self._entry.stored
-        assert stored
-        self._entry[self._name] = Kept(values.expand(stored.layout.shape)).on(stored.device)
+        with torch.inference_mode(False):
+            self.values = values.cpu() if values.any() else self._zeros  # a reset takes no memory
+        if (entry := self._entry) is not None:
+            entry.mark_edited()
+            dict.__setitem__(entry, self._name, self.stand_in())
+            self._entry = None
 
 
 def _is_like(value: Any, old: Any) -> bool:

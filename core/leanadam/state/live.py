@@ -60,7 +60,7 @@ def read_live(
             source = _with_stored(blank, empty._replace(tensors=given), step)
         source = source._replace(stream=last and last.recounted(step if count is None else count, seed, step).stream)
     if step == 0 and _is_zero(source, math.prod(shard.local_shape)):
-        return blank
+        return blank._replace(stored=None if coded.stored else source.stored)  # someone may hold dense tensors
     if "step" not in entry:
         raise UnreadableError("it lacks ['step']")
     return source._replace(is_made_up=bool(given))

@@ -44,8 +44,12 @@ class Kept:
     def on(self, device: torch.device) -> StandIn:
         return StandIn.of(self, self.values.shape, self.values.dtype, device)
 
+    def as_kept(self) -> Tensor:
+        return self.values
+
     def read(self, device: torch.device) -> Tensor:
-        return self.values.contiguous().to(device)
+        with torch.inference_mode(False):  # it may be kept, and written to later
+            return self.as_kept().contiguous().to(device)
 
     def write(self, values: Tensor) -> None:
         self.values = self.values.contiguous().copy_(values)
@@ -81,6 +85,9 @@ class PackedMarks(StandIn):
     def showing(cls, packed: Packed) -> StandIn:
         return cls.of(packed, (_PACKING.size,), torch.float32, _CPU)
 
+    def share_memory_(self) -> Tensor:
+        return self  # each process has the marks already
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         try:
@@ -105,6 +112,6 @@ def unwrapped(value: Any) -> Any:
     """What an entry's value stands for, wherever that is."""
     if not isinstance(value, StandIn):
         return value.value if type(value) is Offloaded else value
-    if isinstance(value.keeper, Kept) and value.outline._base is None:
-        return value.keeper.values
+    if isinstance(value.keeper, Kept) and value.is_whole:
+        return value.keeper.as_kept()
     return value.within(value.keeper.read(_CPU))

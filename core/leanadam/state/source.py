@@ -27,7 +27,7 @@ class Source(NamedTuple):
     extra_bits: Mapping[str, Any] = {}
     """The weight mode's tensors."""
     stored: Stored | None = None
-    """All of the above, if it is in one of our formats, and so can be taken over bit for bit."""
+    """All of the above, if it is in one of our formats and can be taken over bit for bit. Without `names`, zeros."""
     others: Mapping[Any, Any] = {}
     """What users and wrappers keep in the same entry."""
     is_made_up: bool = False

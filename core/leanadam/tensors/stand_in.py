@@ -24,13 +24,16 @@ class StandIn(Tensor):
     keeper: Keeper
     outline: Tensor
     """On the meta device: the view that this is, of all the keeper's values."""
+    is_whole = True
+    """Whether that view is all of them, as they lie."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, keeper: Keeper, outline: Tensor, device: torch.device) -> Any:
         layout = {"strides": outline.stride(), "storage_offset": outline.storage_offset(), "dtype": outline.dtype}
-        stand_in = cls._make_wrapper_subclass(cls, outline.shape, device=device, **layout)
+        with torch.inference_mode(False):  # it may be kept, and written to later
+            stand_in = cls._make_wrapper_subclass(cls, outline.shape, device=device, **layout)
         stand_in.keeper, stand_in.outline = keeper, outline
         return stand_in
 
@@ -52,8 +55,7 @@ class StandIn(Tensor):
         if op.is_view and isinstance(first := args[0], StandIn):
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # such as `to`, which may copy
                 return result
-            outlines = op(first.outline, *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda outline: type(first)(first.keeper, outline, first.device), outlines)
+            return tree_map_only(Tensor, first._viewed_as, op(first.outline, *args[1:], **kwargs))
 
         read: dict[int, Tensor] = {}
         stand_ins: dict[int, StandIn] = {}
@@ -75,6 +77,11 @@ class StandIn(Tensor):
             keeper.write(read[key])
         return tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
 
+    def _viewed_as(self, outline: Tensor) -> StandIn:
+        view: StandIn = type(self)(self.keeper, outline, self.device)
+        view.is_whole = self.is_whole and _layout(view) == _layout(self)
+        return view
+
     # What follows never reaches `__torch_dispatch__`.
 
     @property
@@ -85,7 +92,10 @@ class StandIn(Tensor):
     def data(self, values: Tensor) -> None:
         if values.shape != self.shape:
             raise RuntimeError(".data can't resize a tensor whose values leanadam keeps: assign a new tensor instead.")
-        self.copy_(values)
+        self.copy_(values.clone() if isinstance(values, StandIn) else values)  # it may be a view of this
+
+    def share_memory_(self) -> Tensor:
+        raise RuntimeError("A tensor whose values leanadam keeps has no memory to share: share a clone of it.")
 
     def tolist(self) -> Any:
         return self.clone().tolist()
@@ -103,6 +113,10 @@ class StandIn(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def _written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[StandIn]:
