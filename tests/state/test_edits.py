@@ -161,6 +161,11 @@ def test_tensors_that_are_held_follow_the_state_until_they_are_replaced(edit, st
     assert relative_error(ours, theirs) < max(TOLERANCE[state], 1e-3)
 
 
+def test_an_element_of_a_coded_moment_is_formatted_as_a_number():
+    optimizer, param, entry = built()
+    assert f"{entry['exp_avg'][1, 2]:.4f}" == f"{optimizer.moments(param)[0][1, 2]:.4f}"
+
+
 def test_live_entries_load_from_a_file_as_plain_data():
     optimizer, *_ = built()
     before = snapshot(optimizer)

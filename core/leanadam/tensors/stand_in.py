@@ -108,6 +108,9 @@ class StandIn(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.clone())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
