@@ -115,7 +115,7 @@ def compile_for(kernel: Kernel, target: GPUTarget) -> Any:
     source = ASTSource(
         kernel.function, signature, dict(kernel.constants), {(each.num,): [["tt.divisibility", 16]] for each in aligned}
     )
-    return triton.compile(source, target, kernel.options(is_amd=target.backend == "hip"))
+    return triton.compile(source, target, kernel.options(target.backend))
 
 
 def examine(kernel: Kernel, target: GPUTarget) -> tuple[dict[str, Any], str]:

@@ -70,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm: Clips the global gradient norm inside the step. A non-finite norm skips the step.
         process_group: The ranks to take that norm over, where each has its own parameters. `None` is those of the
             ZeroRedundancyOptimizer or fairscale OSS that builds this optimizer, if one does.
+        capturable: Lets a CUDA graph capture the step, for state of a fixed size that rests on one GPU.
         backend: What runs the step. This does what `foreach` and `fused` do in torch, and they are ignored.
     """
 
@@ -96,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> float | None:
         """The global gradient norm, before clipping, that the last step or `clip_grad_norm_` took, if it took one."""
-        return self._stepper.clipping.norm
+        return self._stepper.read_norm()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         zero = self._stepper.zero
@@ -134,7 +135,7 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Returns the global gradient norm, and has the next step clip to `max_norm`. `.grad` is not written."""
-        return torch.tensor(self._stepper.clip_next_step(self, norm_limit("max_norm", max_norm)))
+        return self._stepper.clip_next_step(self, norm_limit("max_norm", max_norm))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._stepper.clipping.forget()

@@ -1,5 +1,6 @@
 """The Triton kernels against the `torch` backend: on a GPU with LEANADAM_TEST_DEVICE=real, or else emulated."""
 
+import dataclasses
 import itertools
 import os
 import sys
@@ -109,7 +110,7 @@ def watching_launches():
     ("shape", "rows", "columns"),
     [
         ((19, 8192), slice(0, 19), slice(4096, 8192)),
-        ((67, 301), slice(34, 67), slice(0, 301)),
+        ((1001, 301), slice(501, 1001), slice(0, 301)),
         ((20, 1024), slice(10, 20), slice(256, 512)),
     ],
 )
@@ -131,6 +132,19 @@ def test_a_shard_far_into_a_huge_tensor_draws_the_torch_backends_random_bits(col
     ours = stepped(TritonBackend(), work_for(weights, grad, shard))
     expected = stepped(TorchBackend(), work_for(weights, grad, shard, device=torch.device("cpu")))
     assert relative_error(ours.weights.cpu(), expected.weights) <= ONE_STEP_BUDGET["weights"]
+
+
+@pytest.mark.skipif(ON_GPU, reason="two of the emulator's warps stand in for one of AMD's")
+def test_warps_of_64_threads_give_the_same_bits(monkeypatch):
+    shape = (600, 1032)
+    weights, grad = randn(shape, 0).bfloat16(), gradient(shape, 0, 0).bfloat16()
+    expected = stepped(TorchBackend(), work_for(weights, grad, Shard.whole(shape), "int4"))
+    monkeypatch.setattr(launch, "gpu_of", lambda device: kernels.Gpu("cuda", warp_size=64, multiprocessors=1))
+    monkeypatch.setattr(launch, "rehearse", mock.Mock())
+    monkeypatch.setattr(launch, "kernel_of", lambda *key, own=launch.kernel_of: dataclasses.replace(own(*key), warps=2))
+    assert_same(
+        contents(stepped(TritonBackend(), work_for(weights, grad, Shard.whole(shape), "int4"))), contents(expected)
+    )
 
 
 @pytest.mark.parametrize("state", ["int8", "lossless_bf16"])
@@ -165,7 +179,7 @@ def test_a_table_is_sent_again_only_where_addresses_have_changed():
 def test_a_small_launch_is_spread_over_the_gpu(tiles, programs, monkeypatch):
     weights = torch.empty(tiles, 256, dtype=torch.bfloat16)
     work = work_for(weights, weights, Shard.whole((tiles, 256)))
-    monkeypatch.setattr(launch, "gpu_of", lambda device: kernels.Gpu(warp_size=32, multiprocessors=132))
+    monkeypatch.setattr(launch, "gpu_of", lambda device: kernels.Gpu("cuda", warp_size=32, multiprocessors=132))
     monkeypatch.setattr(launch, "rehearse", mock.Mock())
     with mock.patch.object(kernels.Kernel, "run") as run:
         stepped(TritonBackend(), work)

@@ -46,7 +46,7 @@ def test_a_complex_parameter_is_refused_by_name():
         ({"block_size": 4096}, "32 to 2048"),
         ({"seed": -1}, "seed"),
         ({"state": "int4", "betas": (0.995, 0.999)}, "beta1 of at most"),
-        ({"capturable": True}, "capturable"),
+        ({"capturable": "yes"}, "capturable"),
         ({"differentiable": True}, "differentiable"),
     ],
     ids=str,
@@ -145,7 +145,12 @@ def test_a_bad_checkpoint_leaves_the_optimizer_as_it_was(damage, message):
     assert_same(snapshot(optimizer), before)
 
 
-def test_a_step_is_not_captured_in_a_graph(monkeypatch):
+def test_capturable_changes_nothing_on_the_cpu():
+    runs = [leanadam.AdamWCompressed(make_params(), max_grad_norm=0.5, capturable=each) for each in (True, False)]
+    assert_same(*(snapshot(train(optimizer, 2)) for optimizer in runs))
+
+
+def test_a_step_is_not_captured_in_a_graph_unless_it_is_capturable(monkeypatch):
     for name in ("is_initialized", "is_current_stream_capturing"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
     with pytest.raises(RuntimeError, match="CUDA graph"):

@@ -21,7 +21,7 @@ def total_norm(sums: Tensor, params: Sequence[Tensor], process_group: Any) -> fl
     """The 2-norm of all that `local_sums` are of. Under `process_group`, each rank has its own parameters."""
     total = sum_over_shards(sums, params).cpu().double()[:, 0].sum()
     if process_group is not None:
-        total = all_reduce(total, process_group, _device_of(process_group))
+        total = all_reduce(total, process_group, device_of(process_group))
     return math.sqrt(total)
 
 
@@ -31,7 +31,7 @@ def root_mean_squares(params: Sequence[Tensor], backends: Backends) -> Tensor:
     return (squares / counts.clamp(min=1)).sqrt()
 
 
-def _device_of(process_group: Any) -> torch.device:
+def device_of(process_group: Any) -> torch.device:
     if torch.distributed.get_backend(process_group) == "gloo":
         return torch.device("cpu")
     return torch.accelerator.current_accelerator() or torch.device("cpu")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from leanadam.gradients.keep import GradientSource, GradOf, refuse_capture, refuse_gradient
+from leanadam.gradients.keep import GradientSource, GradOf, is_capturing, refuse_gradient
 from leanadam.gradients.offload import Offload
 from leanadam.gradients.release import Release
 
 SOURCES: dict[str, type[GradientSource]] = {"keep": GradientSource, "offload": Offload, "release": Release}
 
-__all__ = ["SOURCES", "GradOf", "GradientSource", "refuse_capture", "refuse_gradient"]
+__all__ = ["SOURCES", "GradOf", "GradientSource", "is_capturing", "refuse_gradient"]

@@ -70,7 +70,6 @@ def refuse_gradient(member: Member, grad: Tensor) -> None:
         raise RuntimeError(fault)
 
 
-def refuse_capture() -> None:
-    """Every replay would repeat one step's rate, corrections and random bits."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("leanadam's step can't be captured in a CUDA graph: call it outside the graph.")
+def is_capturing() -> bool:
+    """Whether work on the current stream goes into a CUDA graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

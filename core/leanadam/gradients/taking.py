@@ -16,7 +16,7 @@ from torch._compile import _disable_dynamo  # `torch.compiler.disable` would imp
 
 from leanadam.gradients import bystanders, clipping
 from leanadam.gradients.hooks import Hooks
-from leanadam.gradients.keep import GradientSource, refuse_capture, refuse_gradient
+from leanadam.gradients.keep import GradientSource, is_capturing, refuse_gradient
 from leanadam.gradients.passes import Passes
 from leanadam.options.groups import Groups, Member, members
 from leanadam.options.keywords import Settings
@@ -102,7 +102,8 @@ class Taking(GradientSource, abc.ABC):
             member = self._members[param]
             member = member._replace(group=self.groups[member.group_number])
             refuse_gradient(member, grad)
-            refuse_capture()
+            if is_capturing():
+                raise RuntimeError("A CUDA graph can't capture the taking of gradients: use gradients='keep'.")
             if not self._is_prepared:
                 self._refuse_engines()
                 clipping.install()

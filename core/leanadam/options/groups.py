@@ -89,7 +89,7 @@ def rule_of(group: Mapping[str, Any]) -> Rule:
 
 def read_group(group: Mapping[str, Any]) -> GroupOptions:
     for key in ("capturable", "differentiable"):
-        OPTIONS[key].checked(group.get(key))
+        OPTIONS[key].checked(group.get(key) or False)
     rule = rule_of(group)
     h = Hyperparameters(**{key: OPTIONS[key].checked(group[key]) for key in rule.keys})
     state, weights, block_size, seed = (OPTIONS[key].checked(group[key]) for key in GROUP_KEYS if key != "rule")

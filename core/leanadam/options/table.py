@@ -138,7 +138,7 @@ _TABLE = (
     Option("backend", "auto", "optimizer", _choice(keywords.BackendName), "What runs the step."),
     Option("foreach", None, "optimizer", _any, "Ignored, since `backend` picks the implementation."),
     Option("fused", None, "optimizer", _any, "Ignored too."),
-    Option("capturable", False, "optimizer", _refused("call step() outside the captured graph"), "Refused if true."),
+    Option("capturable", False, "optimizer", flag, "Lets a CUDA graph capture the step."),
     Option("differentiable", False, "optimizer", _refused("use torch.optim to differentiate through a step"),
            "Refused if true."),
 )

@@ -72,6 +72,8 @@ class Updater:
 
     def finish(self, works: Sequence[Work]) -> set[int]:
         """After an exception: the rows that have stepped. One that was begun is finished, with no device memory."""
+        if self.scalars.skipped is not None and self.scalars.skipped.item():
+            return set()
         done: Counter[int] = Counter()
         for row, size in self._done:
             done[row] += size

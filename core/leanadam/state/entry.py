@@ -55,6 +55,8 @@ class ParamState(dict[str, Any]):
     """What is behind the coded moments that it has handed out."""
     counter: array[int]
     """At `STEP` is the memory of `step`. Counting through the tensor would cost more than a small tensor's update."""
+    device_count: Tensor | None = None
+    """The true count, once a GPU counts the steps. `counter` is then a guess until `settle` is called."""
 
     def fill(
         self, stored: Stored, source: Source, shard: Shard, rule: Rule, offloaded: Collection[str], is_pooled: bool
@@ -62,6 +64,7 @@ class ParamState(dict[str, Any]):
         """Makes `stored` its state, with the source's step and other people's keys."""
         coding, counter = stored.coding, array("q", [source.step, source.step, False])
         self.stored, self.shard, self.rule, self.counter, self._is_pooled = stored, shard, rule, counter, is_pooled
+        self.device_count = None
         self.exports: list[weakref.ref[Any]] = []
         """These live while someone else holds its tensors: a state dict's `step`, or a value that has been replaced."""
         step = self._step_tensor()
@@ -93,6 +96,17 @@ class ParamState(dict[str, Any]):
     def count_step(self) -> None:
         self.counter[STEP] = self.counter[COUNT] = self.counter[COUNT] + 1
 
+    def settle(self) -> None:
+        """Waits for the device, if the count is there."""
+        if self.device_count is not None:
+            counter, count = self.counter, int(self.device_count)
+            counter[STEP], counter[COUNT] = count if counter[STEP] == counter[COUNT] else counter[STEP], count
+
+    def recall_count(self) -> None:
+        """From now on the host counts."""
+        self.settle()
+        self.device_count = None
+
     def mark_edited(self) -> None:
         """It lets go of its moments, so that a tensor which the user has replaced is freed. Pooled ones are reused."""
         if self.stored:
@@ -106,6 +120,19 @@ class ParamState(dict[str, Any]):
         step = self._step_tensor()
         self.exports = [*(export for export in self.exports if export() is not None), weakref.ref(step)]
         return step
+
+    def __getitem__(self, key: str) -> Any:
+        if key in ("step", "marks"):
+            self.settle()
+        return super().__getitem__(key)
+
+    def items(self) -> Any:
+        self.settle()
+        return super().items()
+
+    def values(self) -> Any:
+        self.settle()
+        return super().values()
 
     def __missing__(self, key: str) -> Any:
         if self.stored and key in self._coded_moments():
@@ -176,6 +203,7 @@ class ParamState(dict[str, Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         if not (self.stored and self.is_intact()):
             return copy.deepcopy(dict(self), memo)
+        self.settle()
         twin, source = ParamState(), Source(self.counter[COUNT], others=copy.deepcopy(self.others(), memo))
         offloaded = [key for key, value in self.items() if isinstance(value, Offloaded | StandIn)]
         twin.fill(self.stored.map(Tensor.clone), source, self.shard, self.rule, offloaded, is_pooled=False)

@@ -64,6 +64,7 @@ class StateTable:
             seed, last, count = OPTIONS["seed"].checked(member.group["seed"]), self._last.get(member.param), None
             rule, shard = rule_of(member.group), shard_of(member.param)
             if isinstance(entry, ParamState) and entry.stored:
+                entry.settle()
                 last, count = entry.stored, entry.counter[COUNT]
                 if entry.rule.buffers != rule.buffers:
                     raise UnreadableError(

@@ -35,10 +35,15 @@ class Batch:
         self, rule: Rule, backend: Backend, device: torch.device, is_distributed: bool, is_subclass: bool
     ) -> None:
         self.rule, self.backend, self.device = rule, backend, device
-        self._is_distributed, self._is_subclass = is_distributed, is_subclass
+        self._is_distributed, self.is_subclass = is_distributed, is_subclass
         self._updater = Updater(rule, backend)
         self.params: list[Tensor] = []
         self.group_numbers: list[int] = []
+
+    def hand_over(self) -> object:
+        """Returns the launch that the last step used, and never touches it again."""
+        used, self._updater = self._updater, Updater(self.rule, self.backend)
+        return used
 
     def scalars(self, entries: Sequence[ParamState], options: Options, clip: float, backends: Backends) -> Scalars:
         @functools.cache
@@ -63,7 +68,7 @@ class Batch:
         if self._is_distributed:
             weights = originals = list(map(local, self.params))
             grads = list(map(local, grads, self.params))
-        if self._is_subclass:
+        if self.is_subclass:
             weights, grads = list(map(plain, weights)), list(map(plain, grads))
         works = list(map(Work._make, zip(weights, grads, map(_stored, entries), itertools.count())))
         stepped: Sequence[ParamState] = ()

@@ -10,22 +10,24 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from leanadam.backends import Backends
-from leanadam.backends.norms import local_sums, total_norm
+from leanadam.step.sums import GradientNorm
+
+Norm = float | Tensor
+"""As a tensor it is on a GPU, and reading it takes a wait."""
+
+Demands = list[tuple[float, Norm]]
+"""Limits, each with the norm that it is on."""
 
 
 class _Pending(NamedTuple):
     """A call of `clip_grad_norm_` that the next step is to honour."""
 
     limit: float
-    norm: float
+    norm: Norm
     grads: list[weakref.ref[Tensor]]
     versions: list[int]
-    earlier_factor: float
+    earlier: Demands
     """Of the calls before this one on the same gradients, which a later call must not undo."""
-
-    @property
-    def factor(self) -> float:
-        return min(self.earlier_factor, _factor(self.limit, self.norm))
 
     def is_of(self, grads: Sequence[Tensor]) -> bool:
         """False if a step was skipped since, or more was accumulated: the norm must then be taken again."""
@@ -35,15 +37,21 @@ class _Pending(NamedTuple):
 
 class Clipping:
     def __init__(self, max_grad_norm: float | None, process_group: Any, backends: Backends) -> None:
-        self.max_grad_norm, self.process_group, self._backends = max_grad_norm, process_group, backends
-        self.norm: float | None = None
+        self.max_grad_norm, self.process_group = max_grad_norm, process_group
+        self.take = GradientNorm(backends, process_group)
+        self.norm: Norm | None = None
         """The last that was taken."""
         self._pending: _Pending | None = None
 
-    def ask(self, params: Sequence[Tensor], grads: Sequence[Tensor], limit: float) -> float:
+    @property
+    def is_wanted(self) -> bool:
+        """At the next step."""
+        return self._pending is not None or self.max_grad_norm is not None
+
+    def ask(self, params: Sequence[Tensor], grads: Sequence[Tensor], limit: float) -> Norm:
         """Returns the norm, and has the next step clip to `limit`."""
-        norm = self._take_norm(params, grads)
-        earlier = self._pending.factor if self._pending and self._pending.is_of(grads) else 1.0
+        norm, last = self._take_norm(params, grads), self._pending
+        earlier = [*last.earlier, (last.limit, last.norm)] if last and last.is_of(grads) else []
         self._pending = _Pending(limit, norm, list(map(weakref.ref, grads)), _versions(grads), earlier)
         return norm
 
@@ -54,25 +62,28 @@ class Clipping:
     def forget(self) -> None:
         self._pending = None
 
-    def factor(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float | None:
-        """What this step's gradients are multiplied by, or `None` to skip the step."""
+    def demands(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> Demands:
+        """What this step must honour. The last norm is the step's."""
         pending, self._pending = self._pending, None
         if pending is None and self.max_grad_norm is None:
             self.norm = None
-            return 1.0
-        if pending and not pending.is_of(grads):
-            pending = pending._replace(norm=self._take_norm(params, grads), earlier_factor=1.0)
-        norm = pending.norm if pending else self._take_norm(params, grads)
-        factor = min(pending.factor if pending else 1.0, _factor(self.max_grad_norm or math.inf, norm))
-        return factor if math.isfinite(norm) else None
+            return []
+        limit = min(pending.limit if pending else math.inf, self.max_grad_norm or math.inf)
+        if pending and pending.is_of(grads):
+            return [*pending.earlier, (limit, pending.norm)]
+        return [(limit, self._take_norm(params, grads))]
 
-    def _take_norm(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float:
-        self.norm = total_norm(local_sums(params, grads, self._backends, False), params, self.process_group)
+    def _take_norm(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> Norm:
+        self.norm = self.take(params, grads)
         return self.norm
 
 
-def _factor(limit: float, norm: float) -> float:
-    return min(limit / (norm + 1e-6), 1.0)  # as torch's clip_grad_norm_
+def clip_factor(demands: Demands) -> float | None:
+    """What the gradients are multiplied by, as under torch's `clip_grad_norm_`, or `None` to skip the step."""
+    read = [(limit, float(norm)) for limit, norm in demands]
+    if read and not math.isfinite(read[-1][1]):
+        return None
+    return min([1.0, *(limit / (norm + 1e-6) for limit, norm in read)])
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:

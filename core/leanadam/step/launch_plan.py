@@ -45,17 +45,17 @@ class LaunchPlan:
         placement: Placement,
     ) -> None:
         self.params: list[Tensor] = []
+        self.codings: set[Coding] = set()
         self._arrivals: list[Arrival] = []
         self._batches: dict[object, tuple[Batch, list[int]]] = {}
         """With the places of its parameters among all."""
-        codings = set()
         for member, grad in ((member, grad) for member in among if (grad := grad_of(member.param)) is not None):
             param, own = member.param, options[member.group_number]
             refuse_gradient(member, grad)
             if isinstance(stored := table.check(member, own, state.get(param)), Arrival):
                 self._arrivals.append(stored)
                 stored = stored.target
-            codings.add(stored.coding)
+            self.codings.add(stored.coding)
             with member.named_in_errors():
                 device, is_special = placement.updates_on(param.device), is_subclass(local(param))
                 backend = backends.choose(device, own.rule, stored.coding, param.dtype, grad.dtype, is_special)
@@ -66,7 +66,7 @@ class LaunchPlan:
             batch.group_numbers.append(member.group_number)
             places.append(len(self.params))
             self.params.append(param)
-        for coding in codings:
+        for coding in self.codings:
             _warn_of_gain(coding)
         self._traits = self._take_traits(options, list(map(grad_of, self.params)))
         self._counters: list[object] | None = None

@@ -13,15 +13,17 @@ from torch import Tensor
 from torch._compile import _disable_dynamo  # `torch.compiler.disable` would import the compiler, for seconds
 
 from leanadam.backends import Backends
-from leanadam.gradients import SOURCES, GradOf, refuse_capture, refuse_gradient
-from leanadam.options.groups import Member, completed, members, read_group, refuse_misplaced
+from leanadam.gradients import SOURCES, GradOf, is_capturing, refuse_gradient
+from leanadam.options.groups import Member, completed, members, refuse_misplaced
 from leanadam.options.keywords import Settings
 from leanadam.placement import PLACEMENTS
 from leanadam.state.callers import ZeroWrapper, is_under_deepspeed
 from leanadam.state.table import ReadSaved, State, StateTable
+from leanadam.step import capture
 from leanadam.step.batch import Options
-from leanadam.step.clipping import Clipping
+from leanadam.step.clipping import Clipping, Demands, clip_factor
 from leanadam.step.launch_plan import LaunchPlan
+from leanadam.step.on_device import DevicePath, read_rates
 from leanadam.step.signals import signals_deferred
 
 _own_grad = operator.attrgetter("grad")
@@ -40,6 +42,7 @@ class Stepper:
         self.gradients = SOURCES[settings["gradients"]](weakref.proxy(self))
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
+        self._device_path = DevicePath(settings, self.backends, self.placement)
 
     def begin(self, optimizer: torch.optim.Optimizer) -> None:
         """Called once, when the optimizer has its parameters."""
@@ -49,7 +52,8 @@ class Stepper:
 
     @_disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        refuse_capture()
+        if is_capturing():
+            capture.refuse_groups(optimizer.param_groups, self.settings)
         groups, grad_of = optimizer.param_groups, self.gradients.grad_of
         options = self.read_groups(optimizer, range(len(groups)))
         self.gradients.gather(optimizer)
@@ -57,7 +61,7 @@ class Stepper:
             taking_part = [
                 (list(map(id, group["params"])), list(map(type, map(grad_of, group["params"])))) for group in groups
             ]
-            self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.factor)
+            self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.demands)
         self.gradients.end_step(options)
 
     def step_one(self, optimizer: torch.optim.Optimizer, member: Member) -> Options:
@@ -66,7 +70,7 @@ class Stepper:
             self.read_groups(optimizer, [member.group_number]),
             (member.position, type(member.param.grad)),
         )
-        self._update(member.param, taking_part, [member], _own_grad, options, optimizer.state, lambda *_: 1.0)
+        self._update(member.param, taking_part, [member], _own_grad, options, optimizer.state, lambda *_: [])
         return options
 
     def allocate(self, optimizer: torch.optim.Optimizer, among: Sequence[Member]) -> None:
@@ -76,10 +80,10 @@ class Stepper:
         self._plan(among, lambda param: param, options, optimizer.state).admit(optimizer.state, self.table)
         self.table.keep_only({member.param for member in members(optimizer.param_groups)})
 
-    def clip_next_step(self, optimizer: torch.optim.Optimizer, limit: float) -> float:
+    def clip_next_step(self, optimizer: torch.optim.Optimizer, limit: float) -> Tensor:
         if self.gradients.steps_early:
             self.clipping.norm = self.gradients.norm_of_spent(optimizer, limit)
-            return self.clipping.norm
+            return torch.tensor(self.clipping.norm)
         self.gradients.gather(optimizer)
         among = [
             member for member in members(optimizer.param_groups) if self.gradients.grad_of(member.param) is not None
@@ -88,7 +92,19 @@ class Stepper:
         grads = list(map(self.gradients.grad_of, params))
         for member, grad in zip(among, grads, strict=True):
             refuse_gradient(member, grad)
-        return self.clipping.ask(params, grads, limit)
+        if captures := is_capturing():
+            capture.refuse_groups([], self.settings)
+            capture.refuse_tensors(params, grads, True, self.clipping.process_group)
+        norm = self.clipping.ask(params, grads, limit)
+        result = norm.float() if isinstance(norm, Tensor) else torch.tensor(norm)
+        if captures:
+            self._device_path.keep_for_graph(self.clipping.take.hand_over(), result)
+        return result
+
+    def read_norm(self) -> float | None:
+        norm = None if self.clipping.norm is None else float(self.clipping.norm)
+        self._device_path.warn_of_skipped_steps()
+        return norm
 
     def prefetch(self, state: State) -> None:
         """Expects the next step to be like the last."""
@@ -101,7 +117,7 @@ class Stepper:
         groups = {number: completed(optimizer.param_groups[number], optimizer.defaults) for number in numbers}
         for group in () if self.zero else groups.values():  # a wrapper copies its keywords into them before every step
             refuse_misplaced(group)
-        return {number: read_group(group) for number, group in groups.items()}
+        return {number: self._device_path.read_group(group) for number, group in groups.items()}
 
     @signals_deferred()
     def _update(
@@ -112,25 +128,41 @@ class Stepper:
         grad_of: GradOf,
         options: Options,
         state: State,
-        clip_factor: Callable[[Sequence[Tensor], Sequence[Tensor]], float | None],
+        demands_of: Callable[[Sequence[Tensor], Sequence[Tensor]], Demands],
     ) -> None:
         self.placement.claim()
+        captures = is_capturing()
         took_part, plan = self._plans.get(key, (None, None))
         grads = list(map(grad_of, plan.params)) if plan and took_part == taking_part else None
         entries = plan.current_entries(state) if plan and grads is not None and plan.fits(options, grads) else None
         if plan is None or grads is None or entries is None:
+            if captures:
+                capture.refuse_cold_start()
             self._plans.pop(key, None)
             plan = self._plan(among := list(among), grad_of, options, state)
             grads = list(map(grad_of, plan.params))
             if key is None:
                 self.table.keep_only({member.param for member in among})
-        if (clip := clip_factor(plan.params, grads)) is None:
-            warnings.warn("leanadam skipped a step: the gradient norm is not finite.", RuntimeWarning, stacklevel=2)
-            return
+        if captures:
+            takes_sums = self.clipping.is_wanted or any(each.rule.least_rms for each in options.values())
+            capture.refuse_tensors(plan.params, grads, takes_sums, self.clipping.process_group)
+        demands = demands_of(plan.params, grads)
+        if not (on_device := self._device_path.takes(plan, options, demands)):
+            read_rates(options)
+            if (clip := clip_factor(demands)) is None:
+                warnings.warn("leanadam skipped a step: the gradient norm is not finite.", RuntimeWarning, stacklevel=2)
+                return
         if entries is None:
             entries = plan.admit(state, self.table)
             self._plans[key] = taking_part, plan
+            for entry in () if on_device else entries:
+                entry.recall_count()
         parts = list(plan.batches(grads, entries))
+        if on_device:
+            self._device_path.run(plan, parts, options, demands)
+            if captures:
+                self._device_path.keep_for_graph(self.clipping.take.hand_over())
+            return
         scalars = [batch.scalars(own_entries, options, clip, self.backends) for batch, _, own_entries in parts]
         for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
             batch.run(own_grads, own_entries, own_scalars, self.placement)
@@ -143,7 +175,10 @@ class Stepper:
                 )
             if self.clipping.max_grad_norm is not None and self.clipping.process_group is None:
                 raise RuntimeError("max_grad_norm would see one of DeepSpeed's partitions: use its gradient_clipping.")
-        return LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
+        plan = LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
+        if self.settings["capturable"]:
+            capture.refuse_plan(plan, self.settings)
+        return plan
 
 
 def _mention_one_thread() -> None:

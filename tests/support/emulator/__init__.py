@@ -6,7 +6,6 @@ writes, or time. This file holds all that it knows of leanadam.
 
 import contextlib
 import functools
-import types
 from unittest import mock
 
 import torch
@@ -40,11 +39,9 @@ def simulated_gpu():
     from support.simulated import accelerator
 
     Driver(_DEVICE_MEMORY, accelerator.MODULE.current_stream).activate()
-    properties = types.SimpleNamespace(warp_size=32, multi_processor_count=132)
     with (
         mock.patch.object(accelerator.METER, "is_ascend", False),
         mock.patch.object(accelerator.DeviceTensor, "data_ptr", lambda self: _DEVICE_MEMORY.address_of(self.values)),
-        mock.patch.multiple(torch.cuda, device=accelerator.MODULE.device, get_device_properties=lambda _: properties),
         mock.patch.dict(backends._KERNEL_FOR, npu="triton"),
     ):
         yield torch.device("npu", 0)

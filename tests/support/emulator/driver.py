@@ -88,7 +88,8 @@ class Driver:
         return GPUTarget("cuda", int(os.environ.get("LEANADAM_TEST_ARCH", 90)), 32)
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": 232448, "multiprocessor_count": 132, "warpSize": 32}
+        """With one multiprocessor, small tensors get programs as long as large ones do on a GPU."""
+        return {"max_shared_mem": 232448, "multiprocessor_count": 1, "warpSize": 32}
 
     def load_binary(self, name, binary, shared_bytes, device):
         """A module, a function, its registers, its spills and its most threads."""

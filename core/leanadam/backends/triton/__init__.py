@@ -16,7 +16,7 @@ if not isinstance(tl.sum, triton.JITFunction):
     raise ImportError("TRITON_INTERPRET is set")
 
 from leanadam.backends.base import Launch, Work
-from leanadam.backends.triton import launch, norms
+from leanadam.backends.triton import kernels, launch, norms, scalars
 from leanadam.backends.triton.families import Family
 from leanadam.backends.triton.formats.lossless import launch as lossless
 from leanadam.formats.coding import Coding
@@ -47,6 +47,13 @@ class TritonBackend:
         if works[0].state.coding.resized:
             return functools.partial(lossless.step_pages, rule)
         return launch.StepLaunch(rule, works[0].weights.device)
+
+    def derives_scalars(self, rule: Rule) -> bool:
+        return scalars.is_derivable(rule)
+
+    prepare_scalars = scalars.Derivation
+    prepare_sums = norms.Sums
+    upload = staticmethod(kernels.upload)
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         return norms.sum_squares(tensors, finite_only)

@@ -47,6 +47,27 @@ def quotient(numerators: tl.tensor, denominators: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def power(bases: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """Of fp64 values, to whole exponents. Each product keeps its rounding error, so the result is the host's."""
+    zeros = tl.zeros_like(bases)
+    high, low, base_high, base_low = zeros + 1, zeros, bases, zeros
+    while tl.max(exponents) > 0:
+        is_odd = (exponents & 1) != 0
+        high, low = _product(high, low, tl.where(is_odd, base_high, 1.0), tl.where(is_odd, base_low, 0.0))
+        base_high, base_low = _product(base_high, base_low, base_high, base_low)
+        exponents >>= 1
+    return high
+
+
+@triton.jit
+def _product(high: tl.tensor, low: tl.tensor, other_high: tl.tensor, other_low: tl.tensor) -> tl.tuple:
+    """Of two numbers that are each the sum of two floats (Dekker, 1971)."""
+    rounded = high * other_high
+    error = tl.fma(high, other_high, -rounded) + (high * other_low + low * other_high)
+    return rounded + error, error - (rounded + error - rounded)
+
+
+@triton.jit
 def tamed_bits(values: tl.tensor) -> tl.tensor:
     return tl.where(values != values, 0x7FC00000, values.to(tl.int32, bitcast=True))
 

@@ -28,16 +28,25 @@ _FAN_OUT = tl.constexpr(32)
 
 
 class Gpu(NamedTuple):
+    maker: str
+    """Triton's name for its backend, such as "cuda", "hip" or "xpu"."""
     warp_size: int
     multiprocessors: int
 
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
-    if device.type == "cpu":
-        return Gpu(32, 1)
-    properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.warp_size, properties.multi_processor_count)
+    with _current(device):
+        driver = triton.runtime.driver.active
+        target, properties = (
+            driver.get_current_target(),
+            driver.utils.get_device_properties(driver.get_current_device()),
+        )
+    return Gpu(target.backend, target.warp_size, properties["multiprocessor_count"])
+
+
+def _current(device: torch.device) -> Any:
+    return contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +57,16 @@ class Kernel:
     registers: int | None = None
     """That a thread may take, on NVIDIA's GPUs."""
 
-    def options(self, is_amd: bool) -> dict[str, Any]:
+    def options(self, maker: str) -> dict[str, Any]:
         # A fused multiply-add would round differently wherever the compiler chose one, and tiling must change no bit.
         # Integers wrap on purpose, which TRITON_DEBUG would take for a fault.
         shared = {"num_warps": self.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
-        return shared if is_amd else shared | {"maxnreg": self.registers}
+        return shared | {"maxnreg": self.registers} if maker == "cuda" else shared
 
     def run(self, programs: int, *tensors: Tensor) -> None:
         """On the current stream of the tensors' device, with no wait for it."""
-        with contextlib.nullcontext() if tensors[0].is_cpu else torch.cuda.device(tensors[0].device):
-            self.function[(programs,)](*tensors, **self.constants, **self.options(torch.version.hip is not None))
+        with _current(device := tensors[0].device):
+            self.function[(programs,)](*tensors, **self.constants, **self.options(gpu_of(device).maker))
 
 
 class Table(NamedTuple):
@@ -82,7 +91,12 @@ def integers(values: Iterable[int]) -> Tensor:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """With no wait. torch's allocators hand out neither copy again before the stream has finished with it."""
-    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
+    if tensor.device == device:
+        return tensor
+    pinned = tensor.pin_memory()
+    sent = pinned.to(device, non_blocking=True)
+    vars(sent)["source"] = pinned  # a CUDA graph would copy from it at every replay
+    return sent
 
 
 @triton.jit

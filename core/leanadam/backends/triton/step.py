@@ -46,10 +46,10 @@ def step(
 
         weights = WEIGHTS.mode.load(WEIGHTS.mode, tile, parameter, WEIGHTS.dtype)
         grad = tiles.load_floats(tile, gradient, WEIGHTS.grad_dtype)
-        direction, moments = RULE.update(weights, grad, formats.decode(STATE, tile, state, ()), numbers[3:])
+        direction, moments = RULE.update(weights, grad, formats.decode(STATE, tile, state), numbers[3:])
         if moves_weights != 0:
             WEIGHTS.mode.store(WEIGHTS.mode, tile, parameter, WEIGHTS.dtype, weights * decay - direction * step_size)
-        formats.encode(STATE, tile, state, (), moments)
+        formats.encode(STATE, tile, state, moments)
 
 
 @triton.jit

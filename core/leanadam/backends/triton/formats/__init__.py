@@ -28,24 +28,37 @@ CODECS = {
 
 
 def part_for(coding: Coding) -> Part:
-    """A chain with a link for each buffer. `tensors` counts those of the link and of all that follow it."""
-    chain = Part(tensors=0)
-    for buffer in reversed(coding.buffers):
-        own, codec = len(coding.format.specs((buffer,))), CODECS[coding.format.name][type(buffer)]
-        chain = Part(codec=codec, own=own, moments=len(buffer.names), rest=chain, tensors=own + chain.tensors.value)
-    return chain
+    """With each buffer's codec, and the ranges of its tensors and moments among all."""
+    buffers, tensors, moments = [], 0, 0
+    for buffer in coding.buffers:
+        starts = {"first_tensor": tensors, "first_moment": moments}
+        tensors, moments = tensors + len(coding.format.specs((buffer,))), moments + len(buffer.names)
+        codec = CODECS[coding.format.name][type(buffer)]
+        buffers.append(Part(codec=codec, stop_tensor=tensors, stop_moment=moments, **starts))
+    return Part(buffers=tuple(buffers), count=len(buffers), tensors=tensors)
 
 
 @triton.jit
-def decode(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.tuple) -> tl.tuple:
+def decode(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple) -> tl.tuple:
     """All the moments, in the order of their names."""
-    moments = earlier + SELF.codec.decode(SELF.codec, tile, tensors[0 : SELF.own], earlier)
-    return decode(SELF.rest, tile, tensors[SELF.own :], moments) if SELF.rest.tensors > 0 else moments
+    moments: tl.tuple = ()
+    for number in tl.static_range(SELF.count):
+        moments += _decode_buffer(tl.constexpr(SELF.buffers[number]), tile, tensors, moments)
+    return moments
 
 
 @triton.jit
-def encode(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.tuple, moments: tl.tuple) -> None:
-    own = moments[0 : SELF.moments]
-    SELF.codec.encode(SELF.codec, tile, tensors[0 : SELF.own], earlier, own)
-    if SELF.rest.tensors > 0:
-        encode(SELF.rest, tile, tensors[SELF.own :], earlier + own, moments[SELF.moments :])
+def encode(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, moments: tl.tuple) -> None:
+    for number in tl.static_range(SELF.count):
+        _encode_buffer(tl.constexpr(SELF.buffers[number]), tile, tensors, moments)
+
+
+@triton.jit
+def _decode_buffer(BUFFER: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.tuple) -> tl.tuple:
+    return BUFFER.codec.decode(BUFFER.codec, tile, tensors[BUFFER.first_tensor : BUFFER.stop_tensor], earlier)
+
+
+@triton.jit
+def _encode_buffer(BUFFER: tl.constexpr, tile: Tile, tensors: tl.tuple, moments: tl.tuple) -> None:
+    earlier, own = moments[0 : BUFFER.first_moment], moments[BUFFER.first_moment : BUFFER.stop_moment]
+    BUFFER.codec.encode(BUFFER.codec, tile, tensors[BUFFER.first_tensor : BUFFER.stop_tensor], earlier, own)
