@@ -43,6 +43,7 @@ from leanadam.rules import RULES
 from leanadam.state.callers import ZeroWrapper, is_for_distributed_checkpoint
 from leanadam.state.entry import ParamState
 from leanadam.step.memory import MemoryReport, report
+from leanadam.step.signals import signals_deferred
 from leanadam.step.stepper import Stepper
 
 
@@ -169,6 +170,7 @@ class Optimizer(torch.optim.Optimizer):
         return tuple(decoded(source, rule_of(member.group).buffers[0].names, p, p.device).values())
 
     @torch.no_grad()
+    @signals_deferred()
     def set_moments(self, p: Tensor, *moments: Tensor, step: int | None = None) -> None:
         """Encodes copies of `moments`, in the order that `moments()` gives them, as `p`'s state.
 
@@ -212,7 +214,8 @@ class Optimizer(torch.optim.Optimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             result = pre_hook(self, state_dict)
             state_dict = state_dict if result is None else result
-        load(state_dict, self._groups(), self.state, self._stepper.table, self._ALWAYS_DECOUPLED)
+        with signals_deferred():  # offloaded state is overwritten in place
+            load(state_dict, self._groups(), self.state, self._stepper.table, self._ALWAYS_DECOUPLED)
         self._stepper.gradients.watch(self)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

@@ -1,6 +1,7 @@
 """Law 10: after a signal or an exception, each parameter's weights, state and count belong to one and the same step."""
 
 import contextlib
+import faulthandler
 import signal
 import sys
 import threading
@@ -83,3 +84,18 @@ def test_a_signal_at_any_call_of_a_step_is_handled_between_steps(state, raises):
     finally:
         signal.signal(signal.SIGUSR1, stock)
         torch.set_grad_enabled(True)  # which an exception at the wrong call of torch's own leaves off
+
+
+def test_a_c_librarys_handler_outlasts_a_step(tmp_path):
+    calls = []
+    stock = signal.signal(signal.SIGUSR1, lambda *_: calls.append(1))
+    with (tmp_path / "traceback").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
+        try:
+            train(leanadam.AdamW(make_params()), 1)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, stock)
+    assert calls == [1]
+    assert "test_never_torn" in (tmp_path / "traceback").read_text()

@@ -363,6 +363,8 @@ def test_other_peoples_keys_are_left_alone_and_saved(state):
     optimizer.state[used]["exp_avg"] = torch.ones(SHAPE)
     optimizer.step()
     assert optimizer.state[used]["slow"] is slow
+    with pytest.raises(ValueError, match="rename"):
+        optimizer.state[used]["weights"] = slow
     resumed = leanadam.AdamW([used, idle], state="int4")
     resumed.load_state_dict(through_a_file(optimizer.state_dict()))
     assert_same(resumed.state[used]["slow"], slow)

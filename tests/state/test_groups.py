@@ -87,3 +87,17 @@ def test_a_gradient_is_read_as_torch_reads_it(kind, backend):
     for optimizer in runs:
         optimizer.step()
     assert_same(*map(snapshot, runs))
+
+
+@pytest.mark.parametrize(
+    "change", [{"weights": "auto"}, {"weights": "exact"}, {"state": "int4"}, {"amsgrad": True}], ids=str
+)
+def test_a_checkpoint_between_a_change_of_options_and_the_next_step_resumes_exactly(change):
+    live = train(leanadam.AdamW(make_params(torch.bfloat16), state="int8", weights="kahan"), 2)
+    live.param_groups[0].update(change)
+    saved = snapshot(live)
+    resumed = leanadam.AdamW(
+        map(torch.nn.Parameter, saved["weights"]), **{"state": "int8", "weights": "kahan", **change}
+    )
+    resumed.load_state_dict(saved)
+    assert_same(*(snapshot(train(each, 2, first=2)) for each in (resumed, live)))

@@ -14,7 +14,7 @@ from leanadam.formats.coding import Coding
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import GROUP_KEYS, NOT_PER_GROUP, Groups, Member, members, read_group, rule_of
 from leanadam.state import convert
-from leanadam.state.entry import ParamState
+from leanadam.state.entry import ParamState, Purpose
 from leanadam.state.marks import marks
 from leanadam.state.shown import unwrapped
 from leanadam.state.source import Source
@@ -90,9 +90,12 @@ def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -
     source, param, shard = table.read(member, entry), member.param, shard_of(member.param)
     if not (source.names or source.step or source.extra_bits):
         return dict(source.others)
-    is_live = isinstance(entry, ParamState) and entry.stored and entry.is_intact()
-    stored = source.stored if source.names and not source.is_made_up else None
-    stored = stored or _encoded(member, source, table)
+    was = entry.purpose if isinstance(entry, ParamState) else None
+    # A load goes on in the saved weight mode under "auto", whereas a group that has just been set to "auto" leaves it.
+    leaves_mode = was and was.storage.weights and member.group["weights"] == "auto"
+    stored = source.stored if source.names and not (source.is_made_up or leaves_mode) else None
+    is_live = stored and isinstance(entry, ParamState) and entry.stored and entry.is_intact()
+    stored = stored or _encoded(member, source, table, was)
     if not shard.keeps_blocks(stored.layout) and (shard.distributed or spread):
         stored = convert.spread(stored)
     whole = stored.coding.layout(shard.shape, shard.shape)
@@ -103,11 +106,11 @@ def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -
     return {**source.others, "step": step, **tensors, **marks(stored)}
 
 
-def _encoded(member: Member, source: Source, table: StateTable) -> Stored:
+def _encoded(member: Member, source: Source, table: StateTable, was: Purpose | None) -> Stored:
     """What the next step will make of an edit, made on the host. If that step will refuse it, it is kept in fp32."""
     param, (stream,) = member.param, table.streams([(member, source)])
     try:
-        target = table.arrival(member, read_group(member.group), source).target._replace(stream=stream)
+        target = table.arrival(member, read_group(member.group), source, was).target._replace(stream=stream)
     except ValueError:
         buffers = rule_of(member.group).buffers_in(source.names)
         coding = Coding(FP64 if param.dtype == torch.float64 else FP32, source.weights, 1, buffers)

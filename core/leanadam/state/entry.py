@@ -142,7 +142,8 @@ class ParamState(dict[str, Any]):
         return {**(marks(self.stored) if self.stored and self else {}), **self._extra_bits()}[key]
 
     def __contains__(self, key: object) -> bool:
-        return super().__contains__(key) or key in self._coded_moments() or key in self._extra_bits()
+        unlisted = (*self._coded_moments(), *MARKS) if self._coded_moments() else ()
+        return super().__contains__(key) or key in unlisted or key in self._extra_bits()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._saved_keys()) if is_listed_for_distributed_checkpoint() else super().__iter__()
@@ -159,6 +160,8 @@ class ParamState(dict[str, Any]):
                 raise ValueError(f"'{key}' holds codes, not moments. {way_out(self.stored.coding)}.")
             self._zero(name for spec in self.stored.coding.specs if spec.name == key for name in spec.moments)
             return
+        if key in MARKS and type(value) is not int:
+            raise ValueError(f"A checkpoint's entry has leanadam's own '{key}', so yours would be lost: rename it.")
         value = value.clone() if isinstance(keeper, _CodedMoment) else value
         self._let_go(key)
         super().__setitem__(key, value)
@@ -173,7 +176,7 @@ class ParamState(dict[str, Any]):
             super().__delitem__(key)
 
     def pop(self, key: str, *default: Any) -> Any:
-        if key not in self:
+        if key not in self or key in MARKS:
             return super().pop(key, *default)
         value = self[key] if super().__contains__(key) else self[key].clone()
         del self[key]
