@@ -4,6 +4,7 @@
 #include "formats/dense.h"
 #include "formats/integers.h"
 #include "formats/lossless/moments.h"
+#include "formats/signed.h"
 #include "formats/small_floats.h"
 #include "rules/adam.h"
 #include "run/norms.h"
@@ -15,14 +16,17 @@ namespace {
 
 using Rules = List<Adam, AmsGrad>;
 
-using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,              //
-                     Format<3, Int8Pair, Int8Positive>,                      //
-                     Format<4, Int4Pair, Int8Positive>,                      //
-                     Format<5, Fp8Pair, Fp8Positive>,                        //
-                     Format<6, Fp16Pair, Fp16Positive>,                      //
-                     Format<7, Bf16<AdamPair>, Bf16<Positive>>,              //
-                     Format<8, LosslessPair<true>, LosslessPositive<true>>,  //
-                     Format<9, LosslessPair<false>, LosslessPositive<false>>>;
+using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,                //
+                     Format<3, Int8Pair, Int8Positive>,                        //
+                     Format<4, Int4Pair, Int8Positive>,                        //
+                     Format<5, Fp8Pair, Fp8Positive>,                          //
+                     Format<6, Fp16Pair, Fp16Positive>,                        //
+                     Format<7, Bf16<AdamPair>, Bf16<Positive>>,                //
+                     Format<8, LosslessPair<true>, LosslessPositive<true>>,    //
+                     Format<9, LosslessPair<false>, LosslessPositive<false>>,  //
+                     Format<10, Fp32<Signed>>,                                 //
+                     Format<12, Bf16<Signed>>,                                 //
+                     Format<13, Int8Signed>>;
 
 constexpr Steppers kSteppers(Rules{}, Formats{});
 

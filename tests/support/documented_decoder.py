@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 FP32, FP64, INT8, INT4, FP8, FP16, BF16, LOSSLESS, LOSSLESS_BF16 = range(1, 10)
+SIGNED_FP32, SIGNED_FP64, SIGNED_BF16, SIGNED_INT8 = range(10, 14)
 PAGE = 2**18
 
 
@@ -32,6 +33,10 @@ def integers(tensor, dtype=np.uint8):
 
 def decode(entry, shape, seed):
     """The moments by name, flat."""
+    if entry["format"] in (SIGNED_FP32, SIGNED_FP64, SIGNED_BF16):
+        return {"exp_avg": entry["exp_avg"].float().numpy().ravel()}
+    if entry["format"] == SIGNED_INT8:
+        return {"exp_avg": _decode_signed(entry, shape)}
     names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if any(key.startswith("max_") for key in entry) else [])]
     if entry["format"] in (FP32, FP64, BF16):
         return {name: entry[name].float().numpy().ravel() for name in names}
@@ -40,12 +45,23 @@ def decode(entry, shape, seed):
     return _decode_blocks(entry, names, shape, seed)
 
 
-def _decode_blocks(entry, names, shape, seed):
-    kind, size, block = entry["format"], math.prod(shape), entry["block_size"]
-    suffix = {INT8: "int8", INT4: "int4", FP8: "fp8", FP16: "fp16"}[kind]
+def _block_of_each_element(entry, shape):
+    size, block = math.prod(shape), entry["block_size"]
     columns = math.prod(shape[1:]) if block > 1 and math.prod(shape[1:]) >= 64 else size
     index = np.arange(size)
-    block_of = index // columns * -(-columns // block) + index % columns // block
+    return index // columns * -(-columns // block) + index % columns // block
+
+
+def _decode_signed(entry, shape):
+    scale, shift = integers(entry["exp_avg_scales"], "<u4").reshape(-1, 2)[_block_of_each_element(entry, shape)].T
+    sign, k = divmod(integers(entry["exp_avg_int8"]), 128)
+    magnitude = (as_float(0x3F800000 + (k << shift)) - 1) * as_float(scale)
+    return np.where(sign == 1, -magnitude, magnitude)
+
+
+def _decode_blocks(entry, names, shape, seed):
+    kind, size, block_of = entry["format"], math.prod(shape), _block_of_each_element(entry, shape)
+    suffix = {INT8: "int8", INT4: "int4", FP8: "fp8", FP16: "fp16"}[kind]
 
     def codes(name):
         return integers(entry[f"{name}_{suffix}"], "<u2" if kind == FP16 else np.uint8)

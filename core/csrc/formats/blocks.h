@@ -91,7 +91,7 @@ struct Grids {
       const int count = least(strip.blocks - i, kLanes);
       Ints lowest = ~greatest_of_each(flipped_lows + i, count), highest = greatest_of_each(highs + i, count);
       const Ints needs_guards = (lowest <= 0) | (highest > kGreatestPeak) | has_leapt(highest, load(old_peaks + i));
-      if (__builtin_expect(any_lane(needs_guards), 0)) {
+      if (__builtin_expect(any_lane(needs_guards & first_lanes(count)), 0)) {
         for (int k = i; k < i + count; ++k) {
           if (!needs_guards[k - i]) continue;
           const Vectors range{strip.bounds[k], strip.bounds[k + 1]};

@@ -26,6 +26,12 @@ struct Positive {
   Floats value;
 };
 
+// A momentum alone.
+struct Signed {
+  static constexpr Use kUses[] = {kForExpAvg};
+  Floats value;
+};
+
 template <class... Items>
 struct List {};
 

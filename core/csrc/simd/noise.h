@@ -91,7 +91,7 @@ INLINE void for_each_vector(Vectors range, const Noise& noise, auto body) {
       const int32_t ending = run.stop - i;
       run = Run(noise, i, run.stop);
       const Ints later = run.next();
-      words = (Ints)lane_numbers() < ending ? words : later;
+      words = first_lanes(ending) ? words : later;
     }
     body(i, lanes, words);
   });

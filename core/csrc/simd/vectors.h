@@ -82,6 +82,7 @@ INLINE Words lane_numbers() {
   for (int i = 0; i < kLanes; ++i) numbers[i] = i;
   return numbers;
 }
+INLINE Ints first_lanes(int count) { return (Ints)lane_numbers() < count; }
 
 }  // namespace
 }  // namespace leanadam

@@ -46,6 +46,9 @@ class Codec(Protocol):
 
     def limit_outliers(self, moments: Sequence[Tensor], old_scales: Tensor) -> list[Tensor]: ...
 
+    def is_sound(self, scales: Tensor) -> Tensor:
+        """For each block, whether its scales decode to finite values."""
+
 
 @dataclass(frozen=True)
 class BlockNoise:
@@ -111,10 +114,10 @@ class BlockFormat(Format):
         return [_join(moment, tile) for moment in limited]
 
     def damage(self, tile: Stored) -> str | None:
-        for spec in (spec for spec in tile.coding.moment_specs if spec.per_block):
-            peak, _, scale = read_scales(tile.tensors[spec.name])
-            if not ((peak >= 0) & (peak <= GREATEST_PEAK) & (scale <= GREATEST_RATIO)).all():
-                return f"'{spec.name}' holds a negative or non-finite scale"
+        for buffer in tile.coding.buffers:
+            name = self.specs((buffer,))[-1].name
+            if not self.codecs[type(buffer)].is_sound(tile.tensors[name]).all():
+                return f"'{name}' holds a negative or non-finite scale"
         return None
 
 

@@ -29,6 +29,10 @@ class Positive(Buffer):
     """A moment that is never negative, and is of the size of the `AdamPair`'s second, which it follows."""
 
 
+class Signed(Buffer):
+    """A momentum alone."""
+
+
 Buffers = tuple[Buffer, ...]
 
 

@@ -82,6 +82,9 @@ class PositiveCodec:
     def limit_outliers(self, moments: Sequence[Tensor], old_scales: Tensor) -> list[Tensor]:
         return [_limit_squares(self.grid, moments[0], old_scales)]
 
+    def is_sound(self, scales: Tensor) -> Tensor:
+        return _is_sound(scales)
+
 
 @dataclass(frozen=True)
 class PairCodec:
@@ -127,10 +130,18 @@ class PairCodec:
         limited = _limit_squares(self.second, exp_avg_sq, old_scales)
         return [exp_avg * from_bits(((to_bits(limited) - to_bits(exp_avg_sq)) >> 1) + ONE), limited]
 
+    def is_sound(self, scales: Tensor) -> Tensor:
+        return _is_sound(scales)
+
 
 def _rough_root(ratios: Tensor) -> Tensor:
     """The square root to within 7%, by halving the bit pattern: the same on every device."""
     return from_bits((ratios >> 1) + (ONE >> 1))
+
+
+def _is_sound(scales: Tensor) -> Tensor:
+    peak, _, scale = read_scales(scales)
+    return (peak >= 0) & (peak <= GREATEST_PEAK) & (scale <= GREATEST_RATIO)
 
 
 def _unused(squares: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.base import Format
-from leanadam.formats.buffers import AdamPair, Buffers, moment_names
+from leanadam.formats.buffers import AdamPair, Buffers, Signed, moment_names
 from leanadam.tensors.floats import bf16_from_bits, round_to_bf16, to_bits
 from leanadam.tensors.noise import Noise
 from leanadam.tensors.specs import TensorSpec
@@ -55,6 +55,6 @@ def rounded_to_bf16(moments: Sequence[Tensor], noise: Noise) -> list[Tensor]:
     ]
 
 
-FP32 = Dense("fp32", {AdamPair: 1}, torch.float32)
-FP64 = Dense("fp64", {AdamPair: 2}, torch.float64)
-BF16 = DenseBf16("bf16", {AdamPair: 7}, torch.bfloat16)
+FP32 = Dense("fp32", {AdamPair: 1, Signed: 10}, torch.float32)
+FP64 = Dense("fp64", {AdamPair: 2, Signed: 11}, torch.float64)
+BF16 = DenseBf16("bf16", {AdamPair: 7, Signed: 12}, torch.bfloat16)

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.blocks import BlockFormat, BlockNoise, scales_spec
-from leanadam.formats.buffers import AdamPair, Buffer, Positive
+from leanadam.formats.buffers import AdamPair, Buffer, Positive, Signed
 from leanadam.formats.codecs import PairCodec, PositiveCodec
+from leanadam.formats.signed import SignedCodec
 from leanadam.tensors.floats import ONE, from_bits
 from leanadam.tensors.specs import TensorSpec
 
@@ -114,11 +115,12 @@ class SharedByte(PairCodec):
 
 INT8 = BlockFormat(
     "int8",
-    {AdamPair: 3},
+    {AdamPair: 3, Signed: 13},
     default_block_size=256,
     codecs={
         AdamPair: PairCodec(DitheredGrid(bits=8, largest_decay=0.9999), FineLogGrid()),
         Positive: PositiveCodec(FineLogGrid()),
+        Signed: SignedCodec(),
     },
 )
 INT4 = BlockFormat(

@@ -136,6 +136,11 @@ def least(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def total(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(values, 2, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
 def anywhere(tile: Tile, holds: tl.tensor) -> tl.tensor:
     """Whether it holds for any block. Reducing over whole warps shows the assembler that all threads branch alike."""
     if tile.blocks.numel > 1:

@@ -7,7 +7,7 @@ from leanadam.backends.triton import noise, tiles
 from leanadam.backends.triton.floats import round_to_bf16, to_bits
 from leanadam.backends.triton.parts import Part
 from leanadam.backends.triton.tiles import Tile
-from leanadam.formats.buffers import AdamPair, Buffer, Positive
+from leanadam.formats.buffers import AdamPair, Buffer, Positive, Signed
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def rounded_to_bf16(values: tl.tensor, drawn: tl.tensor) -> tl.tensor:
 
 
 def _codecs(dtype: tl.dtype) -> dict[type[Buffer], Part]:
-    uses = {AdamPair: noise.SIGNED, Positive: noise.POSITIVE}
+    uses = {AdamPair: noise.SIGNED, Positive: noise.POSITIVE, Signed: noise.SIGNED}
     return {kind: Part(decode=_decode, encode=_encode, dtype=dtype, first_use=use) for kind, use in uses.items()}
 
 

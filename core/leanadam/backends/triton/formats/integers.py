@@ -5,10 +5,10 @@ import triton.language as tl
 
 from leanadam.backends.triton import tiles
 from leanadam.backends.triton.floats import ONE, from_bits, quotient, reciprocal
-from leanadam.backends.triton.formats import codecs
+from leanadam.backends.triton.formats import codecs, signed
 from leanadam.backends.triton.parts import Part
 from leanadam.backends.triton.tiles import Tile
-from leanadam.formats.buffers import AdamPair, Positive
+from leanadam.formats.buffers import AdamPair, Positive, Signed
 
 _UNIT, _OCTAVE = tl.constexpr(1 << 24), tl.constexpr(1 << 23)
 
@@ -90,5 +90,6 @@ _SHARED_BYTE = Part(load=_load_shared_byte, store=_store_shared_byte)
 INT8 = {
     AdamPair: codecs.pair(_dithered_grid(8), _FINE, codecs.apart(tl.uint8)),
     Positive: codecs.positive(_FINE, tl.uint8),
+    Signed: signed.CODEC,
 }
 INT4 = {AdamPair: codecs.pair(_dithered_grid(4), _COARSE, _SHARED_BYTE), Positive: INT8[Positive]}

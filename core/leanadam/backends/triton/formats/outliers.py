@@ -16,7 +16,7 @@ def cap(magnitudes: tl.tensor, greatest: tl.tensor, old_peak: tl.tensor) -> tl.t
     """Each block's. All are bit patterns of finite values, and zeros among the magnitudes don't count."""
     ordinary = greatest
     for _ in range(_MOST_OUTLIERS):
-        count = tl.sum(tl.sum((magnitudes >= ordinary).to(tl.int32), 2, keep_dims=True), 1, keep_dims=True)
+        count = tiles.total((magnitudes >= ordinary).to(tl.int32))
         following = tiles.greatest(tl.where(magnitudes < ordinary, magnitudes, 0))
         ordinary = tl.where(count <= _MOST_OUTLIERS, following, ordinary)
     limit = tl.maximum(from_bits(tl.maximum(old_peak, ordinary)), _LEAST_PEAK) * _GREATEST_LEAP
