@@ -200,7 +200,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def torch_state_dict(self) -> dict[str, Any]:
-        """A state dict for `torch.optim.AdamW` or `Adam`, with the moments decoded into host memory."""
+        """A state dict as torch lays them out (for `torch.optim.AdamW`, say), decoded into host memory."""
         state_dict = pack(self.param_groups, torch_entries(self._groups(), self.state, self._stepper.table))
         return state_dict | {"param_groups": [torch_group(group) for group in state_dict["param_groups"]]}
 

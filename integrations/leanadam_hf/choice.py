@@ -15,7 +15,7 @@ def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any
 
     Args:
         optim: A name from `leanadam.VARIANTS`, or a config, of which what differs from the defaults counts.
-        args: The `TrainingArguments`. They give the rate, betas, epsilon and weight decay, and `optim_args` the rest.
+        args: The `TrainingArguments`. They give the rate, betas, any epsilon and the decay, and `optim_args` the rest.
         model: Needed for `embedding_state`.
     """
     import leanadam  # only now, since `python -m leanadam_hf` leaves it to the script to import torch

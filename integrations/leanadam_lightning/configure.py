@@ -12,7 +12,7 @@ import leanadam
 from leanadam_lightning.schedules import ScheduleName, rate_factor
 
 # `save_hyperparameters` puts a module's config into its checkpoints, which Lightning loads with `weights_only=True`.
-torch.serialization.add_safe_globals([leanadam.AdamConfig, *(each.config for each in leanadam.VARIANTS.values())])
+torch.serialization.add_safe_globals([getattr(leanadam, name) for name in leanadam.__all__ if name.endswith("Config")])
 
 
 def configure_optimizers(

@@ -75,7 +75,7 @@ def torch_entries(groups: Groups, state: State, table: StateTable) -> dict[Tenso
 
 
 def torch_group(group: dict[str, Any]) -> dict[str, Any]:
-    """A parameter group with the keys of torch's Adam, and any that a scheduler or the user added."""
+    """A parameter group with the keys that torch would give it, and any that a scheduler or the user added."""
     if group.get("rule") == "rms_scaled" or not group.get("bias_correction", True):
         warnings.warn(
             "torch's Adam has neither the RMS-scaled rule nor bias_correction=False: it will take other steps.",

@@ -24,7 +24,7 @@ Reader = Callable[[int, int], Tensor]
 _BNB_NEST = "__bnb_optimizer_quant_state__"
 _BNB_BLOCKS = (256, 2048)  # since 0.44, and before
 _TORCHAO_CLASSES = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
-_NOT_ADAM = {"momentum_buffer": "SGD or a relative of it", "exp_avg_sq_row": "Adafactor", "mu_product": "NAdam"}
+_OTHER_OPTIMIZERS = {"momentum_buffer": "SGD or a relative of it", "exp_avg_sq_row": "Adafactor", "mu_product": "NAdam"}
 _ZERO_KEYS = ("zero_stage", "base_optimizer_state", "single_partition_of_fp32_groups", "fp32_flat_groups")
 
 
@@ -51,16 +51,15 @@ def read_foreign(entry: Mapping[str, Any], param: Tensor, shape: tuple[int, ...]
     left = {key: local_part(key, value, param) for key, value in _unnested(entry).items()}
     names = moment_names(rule.buffers_in(left))
     keys = [f"state{number + 1}" for number in range(len(names))] if writer == "bitsandbytes" else names
-    if any(key not in left for key in keys) or (
-        "step" not in left and len(names) > 1
-    ):  # a lone momentum needs no count
-        raise ValueError(_not_adam(entry, writer))
+    lacks_count = "step" not in left and len(names) > 1  # a lone momentum needs none
+    if lacks_count or "max1" in left or any(key not in left for key in keys):
+        raise ValueError(_unreadable(entry, writer, rule))
 
     step, compensation = read_step(left.pop("step", 1)), left.pop("kahan_comp", None)
     read = _read_bitsandbytes if writer == "bitsandbytes" else _read_moment
     readers = [read(left, key, shape) for key in keys]
     if left:
-        raise ValueError(_not_adam(entry, writer))
+        raise ValueError(_unreadable(entry, writer, rule))
     kept = (
         {}
         if compensation is None
@@ -89,9 +88,10 @@ def translate_group(group: Mapping[str, Any], entries: list[Any]) -> dict[str, A
         return translated
     rule = _rule_of(group, entries)
     if isinstance(group.get("betas"), list | tuple) and len(group["betas"]) == 3 and "alpha" in group:
-        raise ValueError(f"The checkpoint is AdEMAMix's, which is not Adam. {START_AFRESH}.")
+        raise ValueError(f"The checkpoint is AdEMAMix's, which leanadam has no rule for. {START_AFRESH}.")
     if rule.name != "adam":
-        return {key: value for key, value in translated.items() if key != "step"} | {"rule": rule.name}
+        unused = {"step", *RULES["adam"].keys} - {*rule.keys}  # bitsandbytes gives every optimizer Adam's keys
+        return {key: value for key, value in translated.items() if key not in unused} | {"rule": rule.name}
     if "correct_bias" in group:
         translated["bias_correction"] = group["correct_bias"]
     if "kahan_sum" in group or "correct_bias" not in group:  # nanoT5's rule and transformers' old AdamW look alike
@@ -119,7 +119,11 @@ def _rule_of(group: Mapping[str, Any], entries: list[Any]) -> Rule:
         )
     entry = next((_unnested(entry) for entry in entries if isinstance(entry, Mapping) and entry), {})
     count = sum(key in entry for key in ("exp_avg", "exp_avg_sq", "state1", "state2"))
-    return next((rule for rule in fitting if len(rule.buffers[0].names) == count), fitting[0])
+    matching = [rule for rule in fitting if len(rule.buffers[0].names) == count]
+    if not matching and "state1" in entry:  # its SGD and RMSprop have Adam's group keys
+        known = " or ".join(dict.fromkeys(rule.kernel.capitalize() for rule in RULES.values()))
+        raise ValueError(f"The checkpoint is bitsandbytes', of an optimizer that is not plain {known}. {START_AFRESH}.")
+    return (matching or fitting)[0]
 
 
 def _unnested(entry: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -127,12 +131,13 @@ def _unnested(entry: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**{k: v for k, v in entry.items() if k != _BNB_NEST}, **nested} if isinstance(nested, Mapping) else entry
 
 
-def _not_adam(entry: Mapping[str, Any], writer: str) -> str:
-    keys = sorted(map(str, _unnested(entry)))
+def _unreadable(entry: Mapping[str, Any], writer: str, rule: Rule) -> str:
+    keys, name = sorted(map(str, _unnested(entry))), rule.kernel.capitalize()
     if writer == "torch":
-        writer = next((name for key, name in _NOT_ADAM.items() if key in entry), "an optimizer that is not Adam")
+        others = (other for key, other in _OTHER_OPTIMIZERS.items() if key in entry)
+        writer = next(others, f"an optimizer that is not {name}")
     elif writer == "bitsandbytes":
-        writer += ", with per-tensor scales" if "max1" in keys else ", for an optimizer that is not plain Adam"
+        writer += ", with per-tensor scales" if "max1" in keys else f", for an optimizer that is not plain {name}"
     return f"its state, with the keys {keys}, was written by {writer}, and can't be read. {START_AFRESH}"
 
 
@@ -152,8 +157,6 @@ def _read_bitsandbytes(left: dict[str, Any], name: str, shape: tuple[int, ...]) 
     codes = read_tensor(name, left.pop(name), shape, (torch.uint8, torch.float32))
     if codes.dtype == torch.float32:
         return lambda start, stop: read_range(codes, start, stop)
-    if "max1" in left:
-        raise ValueError(_not_adam(left, "bitsandbytes"))
     levels, scales = (_floats(key, left.pop(key, None)) for key in (f"qmap{name[-1]}", f"absmax{name[-1]}"))
     block = next((size for size in _BNB_BLOCKS if ceil_div(codes.numel(), size) == len(scales)), None)
     return _scaled(

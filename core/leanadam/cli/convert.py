@@ -24,7 +24,7 @@ from leanadam.formats.blocks import BlockFormat
 from leanadam.formats.coding import choose_coding
 from leanadam.formats.stored import Stored
 from leanadam.options.checks import one_of, readable_size
-from leanadam.options.groups import completed, read_group
+from leanadam.options.groups import completed, read_group, rule_of
 from leanadam.options.settings import read_settings
 from leanadam.placement import PLACEMENTS, Placement
 from leanadam.placement.resident import CPU
@@ -112,7 +112,7 @@ def _convert_in_place(
         for optimizer in optimizers:
             converted = _converted(optimizer, target, block_size, _workspace(target, folder), bar)
             optimizer.state_dict.update(_for_torch(converted, is_fairseq) if target == "torch" else converted)
-    if is_fairseq and target == "torch":
+    if is_fairseq and target == "torch" and all(_is_adams(group) for each in optimizers for group in each.groups):
         _rename_for_stock_adam(contents["optimizer_history"])
 
 
@@ -165,10 +165,12 @@ def _built(group: Mapping[str, Any]) -> dict[str, Any]:
 def _for_torch(converted: Mapping[str, Any], is_fairseq: bool) -> dict[str, Any]:
     for entry in (entry for entry in converted["state"].values() if isinstance(entry, dict) and "step" in entry):
         entry["step"] = int(entry["step"]) if is_fairseq else entry["step"].float()
-    return {
-        **converted,
-        "param_groups": [{"amsgrad": False, **torch_group(group)} for group in converted["param_groups"]],
-    }
+    groups = [({"amsgrad": False} if _is_adams(each) else {}) | torch_group(each) for each in converted["param_groups"]]
+    return {**converted, "param_groups": groups}
+
+
+def _is_adams(group: Mapping[str, Any]) -> bool:
+    return rule_of({"rule": "adam", **group}).kernel == "adam"
 
 
 def _rename_for_stock_adam(history: Any) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from leanadam.options.checks import one_of
-from leanadam.planner import plan_model
+from leanadam.planner import OPTIMIZERS, plan_model
 from leanadam.planner.models import Model
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sequence-length", "--seq-len", type=int, default=2048, metavar="N", help="(default: 2048)")
     parser.add_argument("--no-activation-checkpointing", action="store_true")
     parser.add_argument("--dtype", default="bf16", help="of the weights: bf16 (the default), fp16 or fp32")
+    parser.add_argument("--optimizer", default="lean_adamw", help=f"{' or '.join(OPTIMIZERS)} (default: lean_adamw)")
     parser.add_argument("--json", action="store_true", help="print the same as JSON, with the lines of every row")
 
 
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
         args.batch_size,
         args.sequence_length,
         not args.no_activation_checkpointing,
+        args.optimizer,
     )
     rows = [dataclasses.asdict(each) | {"lines": each.lines()} for each in report.configurations]
     print(json.dumps(dataclasses.asdict(report) | {"configurations": rows}, indent=2) if args.json else report)

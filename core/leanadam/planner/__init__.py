@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanadam.options.checks import integer
+from leanadam.config import VARIANTS
+from leanadam.options.checks import integer, one_of
 from leanadam.options.text import parse_size
-from leanadam.planner.estimates import CONFIGURATIONS, Job, estimate
+from leanadam.planner.estimates import Job, configurations_for, estimate
 from leanadam.planner.models import Model
 from leanadam.planner.report import PlanReport
+
+OPTIMIZERS = tuple(name for name in VARIANTS if name.startswith("lean_"))
+"""The variants that fix no option, and so take every configuration."""
 
 
 def plan(
@@ -24,6 +28,7 @@ def plan(
     sequence_length: int = 2048,
     activation_checkpointing: bool = True,
     dtype: torch.dtype | None = None,
+    optimizer: str = "lean_adamw",
 ) -> PlanReport:
     """A printable report of the memory that training takes under each sensible configuration, and which of them fit.
 
@@ -33,11 +38,12 @@ def plan(
         gpus: More than one means FSDP2, on one machine.
         batch_size: Of a micro-batch on one GPU. This and the next two serve the estimate of activations.
         dtype: That the weights will be trained in. `None` is each parameter's own.
+        optimizer: The rule's name in the frameworks, which starts with `lean_`.
     """
     if not isinstance(module, nn.Module):
         raise ValueError(f"plan() takes a torch.nn.Module, not a {type(module).__name__}. `leanadam plan` takes names.")
     model = Model.of(module, dtype)
-    return plan_model(model, gpu, ram, gpus, batch_size, sequence_length, activation_checkpointing)
+    return plan_model(model, gpu, ram, gpus, batch_size, sequence_length, activation_checkpointing, optimizer)
 
 
 def plan_model(
@@ -48,6 +54,7 @@ def plan_model(
     batch_size: int,
     sequence_length: int,
     activation_checkpointing: bool,
+    optimizer: str,
 ) -> PlanReport:
     """`plan`, for a model that need not have been built."""
     counts = {"gpus": gpus, "batch_size": batch_size, "sequence_length": sequence_length}
@@ -59,8 +66,9 @@ def plan_model(
         gpus,
         batch_size * sequence_length,
         activation_checkpointing,
+        one_of("optimizer", optimizer, OPTIMIZERS),
     )
-    rows = tuple(estimate(job, options) for options in CONFIGURATIONS)
+    rows = tuple(estimate(job, options) for options in configurations_for(job.optimizer))
     return PlanReport(
         job.model.parameters,
         job.model.trainable,

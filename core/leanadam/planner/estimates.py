@@ -9,12 +9,15 @@ from typing import NamedTuple
 import torch
 
 from leanadam.checkpoint.entries import read_if_saved
+from leanadam.config import VARIANTS
+from leanadam.formats import FORMATS
 from leanadam.formats.coding import choose_coding
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import completed, read_group
 from leanadam.options.settings import read_settings
 from leanadam.planner.models import Model, Weight
 from leanadam.planner.report import Estimate
+from leanadam.rules import RULES, Rule
 from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes
 from leanadam.step.stepper import Stepper
 from leanadam.tensors.shards import Shard
@@ -52,6 +55,13 @@ class Job(NamedTuple):
     gpus: int
     tokens: int
     checkpointing: bool
+    optimizer: str
+
+
+def configurations_for(optimizer: str) -> list[dict[str, str]]:
+    """Those whose format can hold the variant's state."""
+    kind = type(_rule_of(optimizer).buffers[0])
+    return [options for options in CONFIGURATIONS if kind in FORMATS[options["state"]].ids]
 
 
 def estimate(job: Job, options: dict[str, str]) -> Estimate:
@@ -59,7 +69,7 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
     counts = Counter(job.model.weights)  # layers repeat, so there are few distinct tensors
     trained = Counter({weight: count for weight, count in counts.items() if weight.trains})
     largest = max(weight.nbytes for weight in trained)
-    optimizer = optimizer_bytes(job.model.weights, job.gpus, options)
+    optimizer = optimizer_bytes(job.model.weights, job.gpus, options, job.optimizer)
     weights = _shard_bytes(counts, job.gpus)
     gradients = (
         min(2 * largest, _shard_bytes(trained, 1)) if "gradients" in options else _shard_bytes(trained, job.gpus)
@@ -81,13 +91,17 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
         estimated_activation_bytes=activations,
         optimizer_device_bytes=optimizer["device"],
         optimizer_host_bytes=job.gpus * optimizer["host"],
+        optimizer=job.optimizer,
     )
 
 
-def optimizer_bytes(weights: tuple[Weight, ...], ranks: int, options: dict[str, str]) -> Counter[str]:
+def optimizer_bytes(
+    weights: tuple[Weight, ...], ranks: int, options: dict[str, str], optimizer: str = "lean_adamw"
+) -> Counter[str]:
     """By tier, as the first rank's `memory()` will give them."""
     stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
-    storage, trained = read_group(completed({}, options)).storage, [weight for weight in weights if weight.trains]
+    storage = read_group(completed({"rule": _rule_of(optimizer).name}, options)).storage
+    trained = [weight for weight in weights if weight.trains]
     tiers, states = Counter[str](), {}
     for weight, count in Counter(trained).items():
         coding = choose_coding(storage, weight.shape, weight.dtype, stepper.placement.automatic_weights)
@@ -98,6 +112,10 @@ def optimizer_bytes(weights: tuple[Weight, ...], ranks: int, options: dict[str, 
     tiers.update(forecast_buffer_bytes(stepper, list(_enough_to_fill_buffers(in_order))))
     tiers["host"] += stepper.gradients.forecast_bytes(in_order)
     return tiers
+
+
+def _rule_of(optimizer: str) -> Rule:
+    return RULES[VARIANTS[optimizer].config.optimizer_class._RULE]
 
 
 def _enough_to_fill_buffers(states: list[Stored]) -> Iterator[Stored]:

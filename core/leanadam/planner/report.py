@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from leanadam.config import VARIANTS
 from leanadam.options.checks import readable_size
 
 
@@ -12,7 +13,7 @@ class Estimate:
     """One configuration. Device figures are for one GPU, and host and disk figures for the machine."""
 
     options: dict[str, str]
-    """Keywords of `leanadam.AdamW`."""
+    """The optimizer's keywords."""
     fits: bool
     device_bytes: int
     host_bytes: int
@@ -22,6 +23,8 @@ class Estimate:
     estimated_activation_bytes: int
     optimizer_device_bytes: int
     optimizer_host_bytes: int
+    optimizer: str = "lean_adamw"
+    """A name from `leanadam.VARIANTS`."""
 
     def lines(self) -> dict[str, str]:
         """What to paste, by framework."""
@@ -29,12 +32,13 @@ class Estimate:
         text = ", ".join(f"{key}={value}" for key, value in self.options.items())
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in self.options.items())
         arguments = f'optim_args="{text}"' + ", max_grad_norm=0" * (self.options.get("gradients") == "release")
+        name = self.optimizer
         lines = {
-            "PyTorch": f"leanadam.AdamW(model.parameters(), {keywords})",
-            "HF Trainer": f'leanadam_hf.register(); TrainingArguments(optim="lean_adamw", {arguments})',
-            "Lightning": f'leanadam_lightning.configure_optimizers(self, "lean_adamw", {keywords})',
+            "PyTorch": f"leanadam.{VARIANTS[name].config.optimizer_class.__name__}(model.parameters(), {keywords})",
+            "HF Trainer": f'leanadam_hf.register(); TrainingArguments(optim="{name}", {arguments})',
+            "Lightning": f'leanadam_lightning.configure_optimizers(self, "{name}", {keywords})',
         }
-        return lines if "gradients" in self.options else lines | {"fairseq": f"--optimizer lean_adamw {flags}"}
+        return lines if "gradients" in self.options else lines | {"fairseq": f"--optimizer {name} {flags}"}
 
 
 @dataclass(frozen=True)
