@@ -86,6 +86,7 @@ def steps(target: str, every: bool) -> list[Step]:
         Step("int4", torch.float32, aligned=aligned, every_buffer=True, block_size=2048) for aligned in (True, False)
     ]
     chosen += [*BUDGETS] if target == "sm_90" else [Step("int8"), Step("int4")]
+    chosen += [Step("int8", rule="lion")]
     if every:
         for rule in (rule for rule in RULES.values() if rule.name == rule.kernel):
             states = [name for name, state in FORMATS.items() if type(rule.buffers[0]) in state.ids]

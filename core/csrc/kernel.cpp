@@ -7,6 +7,7 @@
 #include "formats/signed.h"
 #include "formats/small_floats.h"
 #include "rules/adam.h"
+#include "rules/lion.h"
 #include "run/norms.h"
 #include "run/table.h"
 #include "weights.h"
@@ -14,7 +15,7 @@
 namespace leanadam {
 namespace {
 
-using Rules = List<Adam, AmsGrad>;
+using Rules = List<Adam, AmsGrad, Lion>;
 
 using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,                //
                      Format<3, Int8Pair, Int8Positive>,                        //

@@ -15,6 +15,8 @@ from leanadam.config import (
     AdamWSwapConfig,
     Config,
     CPUAdamConfig,
+    Lion8bitConfig,
+    LionConfig,
 )
 from leanadam.optimizer import Adam, AdamW, Optimizer
 from leanadam.planner import plan
@@ -29,6 +31,8 @@ from leanadam.presets import (
     AdamWScale,
     AdamWSwap,
     CPUAdam,
+    Lion,
+    Lion8bit,
 )
 from leanadam.step.memory import MemoryReport
 
@@ -61,6 +65,10 @@ __all__ = [
     "CPUAdam",
     "CPUAdamConfig",
     "Config",
+    "Lion",
+    "Lion8bit",
+    "Lion8bitConfig",
+    "LionConfig",
     "MemoryReport",
     "Optimizer",
     "plan",

@@ -186,6 +186,24 @@ class CPUAdamConfig(Config):
     state: StateName | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class _LionConfig(Config):
+    lr: float = 1e-4
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LionConfig(_LionConfig):
+    optimizer_class = presets.Lion
+    state: StateName = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lion8bitConfig(_LionConfig):
+    optimizer_class = presets.Lion8bit
+
+
 @dataclass(frozen=True)
 class Variant:
     name: str
@@ -207,6 +225,7 @@ _TABLE = (
     Variant("cpu_adam", CPUAdamConfig, "State and update on the host"),
     Variant("adamw_scale", AdamWScaleConfig, "Steps scaled by each tensor's RMS"),
     Variant("lean_adamw", AdamWConfig, "Any combination, by options"),
+    Variant("lean_lion", LionConfig, "Lion, in any combination"),
 )
 
 

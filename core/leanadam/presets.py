@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from leanadam.formats import FORMATS
-from leanadam.optimizer import Adam, AdamW
+from leanadam.optimizer import Adam, AdamW, Optimizer
 from leanadam.options.checks import flag, one_of
 from leanadam.options.keywords import AdamOptions, SharedOptions, StateName
 from leanadam.weights import SIXTEEN_BIT
@@ -221,3 +221,45 @@ class CPUAdam(AdamW):
             _fix(options, "state", "fp16", "use_fp16_stats=True")
         options["state"] = options.get("state") or "fp32"
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, bias_correction=bias_correction, **options)
+
+
+class Lion(Optimizer):
+    """Lion (Chen et al., 2023), which keeps one momentum. It takes the keywords of `Optimizer`.
+
+        p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * grad)
+        m = beta2 * m + (1 - beta2) * grad
+
+    Every step has the size `lr`, so it wants a rate 3 to 10 times below AdamW's, and a decay as many times above.
+    `state` is `"fp32"`, `"bf16"` or `"int8"`.
+    """
+
+    _RULE = "lion"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, weight_decay=weight_decay, **options)
+
+
+class Lion8bit(Lion):
+    """`Lion` with `state="int8"`: 1 byte of state a parameter, in blocks of 256."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> None:
+        _fix(options, "state", "int8", "Lion8bit")
+        super().__init__(params, lr, betas, weight_decay, **options)

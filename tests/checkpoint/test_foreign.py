@@ -38,6 +38,7 @@ def decoded_by_bitsandbytes(entry, block=256):
         if (codes := entry[f"state{n}"]).dtype == torch.uint8
         else codes
         for n in (1, 2)
+        if f"state{n}" in entry
     ]
 
 
@@ -47,6 +48,44 @@ def test_a_bitsandbytes_run_goes_on(name):
     ours = loaded(through_a_file(theirs.state_dict()), params_of(theirs), leanadam.Adam)
     assert_same(moments(ours), [decoded_by_bitsandbytes(theirs.state[param]) for param in params_of(theirs)])
     assert_next_steps_agree(ours, theirs, 0.02)
+
+
+@pytest.mark.parametrize("name", ["Lion8bit", "Lion32bit"])
+def test_a_bitsandbytes_lion_run_goes_on(name):
+    theirs = train(getattr(bnb.optim, name)(make_params(shapes=SHAPES), 0.02, (0.95, 0.98), weight_decay=0.5), 3)
+    checkpoint = through_a_file(theirs.state_dict())
+    ours, coded = (loaded(checkpoint, params_of(theirs), factory) for factory in (leanadam.Lion, leanadam.Lion8bit))
+    assert_same(moments(ours), [decoded_by_bitsandbytes(theirs.state[param]) for param in params_of(theirs)])
+    assert relative_error(moments(coded)[0][0], moments(ours)[0][0]) < 0.03
+    assert ours.param_groups[0].keys() == leanadam.Lion(make_params()).param_groups[0].keys()
+    assert_next_steps_agree(ours, theirs, 1e-5)
+
+
+def test_a_lion_pytorch_run_goes_on():
+    saved = torch.load(Path(__file__).with_name("foreign_files") / "lion_pytorch.pt")
+    ours = loaded(saved, saved["weights"], leanadam.Lion)
+    assert_same(moments(ours), [[each["exp_avg"]] for each in saved["state"].values()])
+    torch.testing.assert_close(params_of(train(ours, 1, 3)), saved["next"], rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"),
+    [
+        (leanadam.AdamW8bit, "for the 'adam' rule, and this is 'lion'"),
+        (torch.optim.AdamW, "for the 'adam' rule"),
+        (lambda params: torch.optim.AdamW(params, eps=0.0), "for the 'adam' rule"),
+        (bnb.optim.AdamW8bit, "for the 'adam' rule"),
+        (lambda params: bnb.optim.SGD8bit(params, lr=0.1, momentum=0.9), "bitsandbytes.*not plain Adam or Lion"),
+        (bnb.optim.RMSprop8bit, "bitsandbytes.*not plain Adam or Lion"),
+        (lambda params: torch.optim.SGD(params, momentum=0.9), "nor another rule's"),
+    ],
+)
+def test_lion_refuses_other_optimizers_state_by_name(factory, cause):
+    ours = train(leanadam.Lion8bit(make_params(shapes=SHAPES)), 1)
+    before = snapshot(ours)
+    with pytest.raises(ValueError, match=cause):
+        ours.load_state_dict(train(factory(make_params(shapes=SHAPES)), 1).state_dict())
+    assert_same(snapshot(ours), before)
 
 
 def test_older_bitsandbytes_layouts_are_read():
@@ -107,8 +146,10 @@ def test_foreign_state_loads_into_any_format(state):
 @pytest.mark.parametrize(
     ("factory", "cause"),
     [
-        (bnb.optim.Lion8bit, "not plain Adam"),
+        (bnb.optim.Lion8bit, "for the 'lion' rule"),
+        (lambda params: bnb.optim.SGD8bit(params, lr=0.1, momentum=0.9), "not plain Adam"),
         (bnb.optim.AdEMAMix8bit, "AdEMAMix"),
+        (leanadam.Lion8bit, "for the 'lion' rule, and this is 'adam'"),
         (torch.optim.NAdam, "NAdam"),
         (torch.optim.Adamax, "not Adam"),
         (torch.optim.Adafactor, "not an Adam"),

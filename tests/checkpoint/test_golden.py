@@ -78,8 +78,10 @@ def add_file(name, kind, *states):
     """Each state in blocks along rows and in flat blocks, with the weight modes in turn."""
     cases, modes = {}, itertools.cycle(WEIGHT_MODES)
     for state, shape in itertools.product(states, [(14, 293), (586, 7)]):
-        params = [torch.nn.Parameter(values(shape, 0, torch.bfloat16))]
-        optimizer = getattr(leanadam, kind)(params, state=state, weights=next(modes), seed=11, lr=2**-7)
+        shape = (shape[0], 1) if state == "fp64" else shape  # every size has this format, and small ones save space
+        params = [torch.nn.Parameter(values(shape, 0, torch.float64 if state == "fp64" else torch.bfloat16))]
+        options = {"state": "fp32" if state == "fp64" else state, "weights": next(modes), "seed": 11, "lr": 2**-7}
+        optimizer = getattr(leanadam, kind)(params, **options)
         step(step(optimizer, 0), 1)
         cases[f"{state} {shape}"] = {"class": kind, "checkpoint": snapshot(optimizer), "moments": moments_of(optimizer)}
     with (FOLDER / f"{name}.pt").open("xb") as file:

@@ -14,7 +14,7 @@ from support.training import assert_same, relative_error
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 # Where blocks move, the same values are rounded on another grid.
-_REBLOCKED = {"int8": 0.03, "int4": 0.5, "fp8": 0.15, "fp16": 0.002}
+_REBLOCKED = {"int8": 0.03, "int4": 0.5, "fp8": 0.15, "fp16": 0.002, "lion": 0.05}
 
 
 def assert_alike(actual, expected, reblocked=1):

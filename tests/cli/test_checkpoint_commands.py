@@ -47,6 +47,20 @@ def test_inspect_tells_format_step_and_size(file, optimizer, capsys):
     assert report["non_finite"] == {}
 
 
+def test_lions_state_is_inspected_and_converted(tmp_path, capsys):
+    lion = train(leanadam.Lion8bit(make_params()), 3)
+    torch.save(lion.state_dict(), file := tmp_path / "optimizer.pt")
+    run("inspect", file)
+    assert "int8 state: 2 tensors" in capsys.readouterr().out
+    for target in ("fp32", "torch"):
+        run("convert", file, "--to", target, "-o", tmp_path / target)
+        (resumed := leanadam.Lion(params_of(lion))).load_state_dict(converted := torch.load(tmp_path / target))
+        assert "amsgrad" not in converted["param_groups"][0]
+        assert_same(*(list(map(each.moments, params_of(lion))) for each in (resumed, lion)))
+    with pytest.raises(SystemExit, match="'int4' can't hold the 'lion' rule"):
+        run("convert", file, "--to", "int4", "-o", tmp_path / "int4")
+
+
 def test_inspect_counts_what_is_not_finite(tmp_path, capsys):
     checkpoint = train(torch.optim.AdamW(torch.nn.Linear(4, 4).named_parameters()), 1).state_dict()
     checkpoint["state"][1]["exp_avg"][:2] = torch.tensor([torch.nan, torch.inf])

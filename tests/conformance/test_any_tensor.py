@@ -15,12 +15,12 @@ from support.training import assert_same, give_gradients, make_params, params_of
 def test_empty_scalar_and_odd_shapes(case):
     shapes = [(0,), (), (0, 5000), (5000, 0), (1,), (1, 8192), (8192, 1), (65, 65), (2, 3, 5, 7, 21)]
     params, starts = make_params(case.dtype, shapes), make_params(case.dtype, shapes)
-    optimizer = train(case.build(params, lr=0.1), 2)
+    optimizer = train(case.build(params, lr=0.1), 3)  # an odd number, or the steps of Lion could cancel
     optimizer.load_state_dict(snapshot(optimizer))
     for param, start in zip(params, starts, strict=True):
         assert param.isfinite().all()
         assert (param != start).sum() >= 0.9 * param.numel()
-        assert optimizer.moments(param)[1].shape == param.shape
+        assert optimizer.moments(param)[-1].shape == param.shape
 
 
 def test_strides_change_no_bit(case, monkeypatch):

@@ -1,4 +1,4 @@
-"""Law 1: it is Adam."""
+"""Law 1: it is the rule that it names."""
 
 import pytest
 import torch
@@ -19,6 +19,8 @@ STATE_BUDGET = {
     "fp8": 6e-2,
     "int4": 0.35,
 }
+# A sign that flips is off by two whole steps.
+LION_STATE_BUDGET = {"fp32": 1e-5, "bf16": 0.04, "int8": 0.08}
 WEIGHT_BUDGET = {torch.float32: 0, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 WITH_L2_DECAY = ("adam_8bit", "adam_4bit", "adam_fp8")
@@ -74,7 +76,7 @@ def test_every_variant_follows_its_rule(case):
     options = {"lr": 0.2 if scaled else 0.01, "weight_decay": 0.1, "betas": (0.9, 0.9), "eps": 1e-4}
     optimizer = case.build(params, **options)
     documented = {
-        "rule": "rms_scaled" if scaled else "adam",
+        "rule": "rms_scaled" if scaled else "lion" if case.is_lion else "adam",
         "decoupled_weight_decay": case.variant not in WITH_L2_DECAY,
         "bias_correction": True,
         "amsgrad": case.amsgrad,
@@ -87,7 +89,7 @@ def test_every_variant_follows_its_rule(case):
         exact.step([param.grad for param in params])
         optimizer.step()
     for param, start, expected, report in zip(params, starts, exact.weights, optimizer.memory().tensors, strict=True):
-        budget = STATE_BUDGET[report.format] + WEIGHT_BUDGET[case.dtype]
+        budget = (LION_STATE_BUDGET if case.is_lion else STATE_BUDGET)[report.format] + WEIGHT_BUDGET[case.dtype]
         assert relative_error(param - start, expected - start) < budget
 
 

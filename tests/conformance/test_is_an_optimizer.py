@@ -114,6 +114,10 @@ def test_a_grad_scaler_unscales_and_skips(build):
 )
 def test_no_option_is_ignored(build, change):
     base = {"lr": 0.01, "betas": (0.9, 0.5), "weights": "stochastic"}
+    if isinstance(build(make_params()), leanadam.Lion) and change.keys() & {"eps", "amsgrad", "bias_correction"}:
+        with pytest.raises(TypeError, match=next(iter(change))):
+            build(make_params(), **change)
+        return
     runs = [train(build(make_params(torch.bfloat16), **options), 4) for options in (base, base | change)]
     assert not torch.equal(*(params_of(run)[0] for run in runs))
 

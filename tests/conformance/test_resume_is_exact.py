@@ -58,11 +58,12 @@ def test_loading_rewinds_an_optimizer_that_has_gone_further(case):
 def test_a_checkpoint_names_its_format_and_has_the_one_set_of_group_keys(case):
     checkpoint = snapshot(train(case.build(make_params(case.dtype)), 1))
     assert set(checkpoint["param_groups"][0]) == {
-        *("params", "lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay"),
-        *("bias_correction", "rule", "state", "weights", "block_size", "seed"),
+        *("params", "lr", "betas", "weight_decay", "maximize", "rule", "state", "weights", "block_size", "seed"),
+        *(() if case.is_lion else ("eps", "amsgrad", "decoupled_weight_decay", "bias_correction")),
     }
-    for number, entry in checkpoint["state"].items():
-        assert (entry["version"], entry["stream"], entry["step"].shape) == (1, number, ())
+    assert len({entry["stream"] for entry in checkpoint["state"].values()}) == 3
+    for entry in checkpoint["state"].values():
+        assert (entry["version"], entry["step"].shape) == (1, ())
         assert all(type(entry[mark]) is int for mark in ("format", "weights", "block_size"))
 
 

@@ -31,6 +31,8 @@ def test_a_gradient_whose_square_underflows_takes_no_huge_step_at_an_eps_of_zero
 
 
 def test_a_positive_second_moment_never_decodes_to_zero(case):
+    if case.is_lion:
+        pytest.skip("Lion has no second moment")
     (param,) = make_params(case.dtype, [(64, 128)])
     exponents = (-7, 4) if case.dtype == torch.float16 else (-17, 17)
     spread = torch.logspace(*exponents, 128).expand(32, -1)  # within blocks, and then from block to block
@@ -52,8 +54,9 @@ def test_a_bad_gradient_harms_its_own_weight_alone(case, poison):
         optimizer.step()
         runs.append(params_of(train(optimizer, 2, first=2)))
     for poisoned, clean, start in zip(*runs, make_params(case.dtype), strict=True):
-        healthy = poisoned.isfinite()
-        assert (~healthy).flatten().nonzero().tolist() == [[5]]
+        healthy = torch.arange(poisoned.numel()).view_as(poisoned) != 5
+        has_a_sign = case.is_lion and poison == -torch.inf
+        assert (~poisoned.isfinite()).flatten().nonzero().tolist() == ([] if has_a_sign else [[5]])
         assert relative_error((poisoned - start)[healthy], (clean - start)[healthy]) < 0.1
 
 

@@ -85,6 +85,7 @@ def finished(optimizer):
         (leanadam.AdamW8bit, {}),
         (leanadam.Adam8bit, {"weight_decay": 0.1, "maximize": True, "bias_correction": False}),
         (leanadam.AdamWScale, {"state": "int8", "weight_decay": 0.1}),
+        (leanadam.Lion8bit, {"weight_decay": 0.1, "maximize": True}),
     ],
 )
 def test_the_device_works_out_the_step_that_the_host_would(gpu, factory, options):

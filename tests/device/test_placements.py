@@ -42,6 +42,14 @@ def on_host(optimizer):
 
 
 @pytest.mark.parametrize("placement", ["swap", "cpu", "disk"])
+def test_a_placement_changes_no_bit_of_lions(device, tmp_path, placement):
+    options = {"weights": "exact", "backend": "torch" if placement == "swap" else "auto"}
+    resident = leanadam.Lion8bit(params_on(reference_device(placement, device)), **options)
+    offloaded = leanadam.Lion8bit(params_on(device), **placed(placement, tmp_path, **options))
+    assert_same(*(on_host(train_late(each, 3)) for each in (offloaded, resident)))
+
+
+@pytest.mark.parametrize("placement", ["swap", "cpu", "disk"])
 @pytest.mark.parametrize("options", OPTIONS, ids=list(FORMATS))
 def test_a_placement_changes_no_bit_and_resumes(device, tmp_path, placement, options):
     if placement == "disk" and "lossless" in options["state"]:

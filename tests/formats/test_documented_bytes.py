@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -7,10 +9,14 @@ from support.documented_decoder import decode
 from support.training import give_gradients, make_params
 
 
-@pytest.mark.parametrize("state", FORMATS)
-def test_the_documented_decoder_reads_what_the_library_does(state):
+@pytest.mark.parametrize(
+    ("rule", "state"),
+    [*(("adam", state) for state in FORMATS), *(("lion", state) for state in ("fp32", "bf16", "int8"))],
+)
+def test_the_documented_decoder_reads_what_the_library_does(rule, state):
     params = make_params()
-    optimizer = leanadam.AdamW(params, state=state, amsgrad=True, seed=2**62 + 5)
+    factory = leanadam.Lion if rule == "lion" else functools.partial(leanadam.AdamW, amsgrad=True)
+    optimizer = factory(params, state=state, seed=2**62 + 5)
     for step in range(3):
         give_gradients(params, step)
         params[0].grad[:, ::50] = 0
@@ -18,6 +24,6 @@ def test_the_documented_decoder_reads_what_the_library_does(state):
     expected = optimizer.torch_state_dict()["state"]
     for number, entry in optimizer.state_dict()["state"].items():
         moments = decode(entry, params[number].shape, seed=2**62 + 5)
-        assert len(moments) == 3
+        assert moments.keys() == expected[number].keys() - {"step"}
         for name, values in moments.items():
             np.testing.assert_array_equal(values, expected[number][name].flatten().numpy(), err_msg=name)

@@ -247,7 +247,7 @@ trainer:
 
 %s
     class_path: leanadam.%s
-    init_args: {lr: 1e-2, betas: [0.8, 0.9], weights: kahan, amsgrad: true}
+    init_args: {lr: 1e-2, betas: [0.8, 0.9], weights: kahan, maximize: true}
 """
 
 
@@ -261,7 +261,7 @@ def test_lightning_cli_builds_each_variant_from_yaml_saved_on_windows(tmp_path, 
     monkeypatch.chdir(tmp_path)
     cli = LightningCLI(module, args=["fit", "--config", "run.yaml"], auto_configure_optimizers=module is Plain)
     (optimizer,) = cli.trainer.optimizers
-    expected = dataclasses.replace(config(), lr=0.01, betas=(0.8, 0.9), weights="kahan", amsgrad=True).build(
+    expected = dataclasses.replace(config(), lr=0.01, betas=(0.8, 0.9), weights="kahan", maximize=True).build(
         [torch.zeros(1)]
     )
     assert (type(optimizer), optimizer.defaults) == (type(expected), expected.defaults)

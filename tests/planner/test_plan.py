@@ -85,7 +85,20 @@ def test_frozen_parameters_take_only_their_weights():
     assert "None fits" in str(leanadam.plan(model, "1GB", "1GB"))
 
 
-def test_every_line_to_paste_runs(tmp_path, monkeypatch):
+def test_lion_is_planned_in_the_formats_that_hold_it(capsys):
+    model = make_network()
+    rows = leanadam.plan(model, "24GB", "64GB", optimizer="lean_lion").configurations
+    assert {row.options["state"] for row in rows} == {"fp32", "int8"}
+    for row in rows[:2]:
+        state_bytes = leanadam.Lion(model.parameters(), **row.options).memory().state_bytes
+        assert row.optimizer_device_bytes + row.optimizer_host_bytes == state_bytes
+    row = planned(capsys, "8B", "--optimizer", "lean_lion")["configurations"][1]
+    assert 8e9 < row["optimizer_device_bytes"] < 1.04 * 8e9
+    assert all("lion" in line.lower() for line in row["lines"].values())
+
+
+@pytest.mark.parametrize("optimizer", ["lean_adamw", "lean_lion"])
+def test_every_line_to_paste_runs(tmp_path, monkeypatch, optimizer):
     monkeypatch.chdir(tmp_path)
     model = make_network()
 
@@ -95,7 +108,7 @@ def test_every_line_to_paste_runs(tmp_path, monkeypatch):
     names = {"model": model, "self": model, "TrainingArguments": trainer_for}
     names |= {module.__name__: module for module in (leanadam, leanadam_hf, leanadam_lightning)}
     try:
-        for row in leanadam.plan(model, "24GB", "64GB").configurations:
+        for row in leanadam.plan(model, "24GB", "64GB", optimizer=optimizer).configurations:
             for framework, line in row.lines().items():
                 if framework != "fairseq":
                     exec(line, names)
@@ -113,6 +126,7 @@ def test_every_line_to_paste_runs(tmp_path, monkeypatch):
         ("8x7B --gpu 24GB", "nor a count"),
         (". --gpu 24GB", "config.json"),
         ("8B --gpu 24GB --gpus 0", "gpus"),
+        ("8B --gpu 24GB --optimizer lion", "lean_lion"),
     ],
 )
 def test_refusals(arguments, cause, tmp_path, monkeypatch):

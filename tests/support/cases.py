@@ -51,17 +51,23 @@ class Case:
         """Then the order of the sum behind a norm shows in its last bit."""
         return self.backend == "triton" and bool(self.max_grad_norm or self.variant == "adamw_scale")
 
+    @property
+    def is_lion(self):
+        return self.variant.startswith("lean_lion")
+
     def build(self, params, **overrides):
         name, *choices = self.variant.split(":")
         options = {key: value for key, value in vars(self).items() if key not in ("variant", "dtype")}
         options |= dict(zip(("state", "placement"), choices, strict=False))
         options |= {"offload_dir": tempfile.gettempdir()} if "disk" in choices else {}
-        return build(leanadam.VARIANTS[name].config().build, params, **options | overrides)
+        lacking = ("eps", "amsgrad") if self.is_lion else ()
+        options = {key: value for key, value in (options | overrides).items() if key not in lacking}
+        return build(leanadam.VARIANTS[name].config().build, params, **options)
 
 
 _AXES = (
     [
-        *(name for name in leanadam.VARIANTS if name != "lean_adamw"),
+        *(name for name in leanadam.VARIANTS if not name.startswith("lean_")),
         *(f"lean_adamw:{state}" for state in FORMATS),
         "lean_adamw:fp32:disk",
         "lean_adamw:int8:disk",
@@ -85,9 +91,20 @@ _EMULATED = [
     Case("adamw_compressed", "triton", torch.bfloat16, "residual", False, False, None, None),
 ]
 
+# A rule knows nothing of weight modes or placements, so for a second rule each value need only appear once.
+_LION = [
+    Case("lean_lion:fp32", COMPILED_BACKENDS[-1], torch.float16, "kahan", False, True, None, None),
+    Case("lean_lion:fp32:cpu", "torch", torch.bfloat16, "exact", False, False, 0.5, None),
+    Case("lean_lion:bf16:swap", COMPILED_BACKENDS[1], torch.bfloat16, "residual", False, False, None, None),
+    Case("lean_lion:int8", COMPILED_BACKENDS[1], torch.float32, "auto", False, False, 0.5, None),
+    Case("lean_lion:int8:disk", COMPILED_BACKENDS[-1], torch.bfloat16, "nearest", False, True, None, 96),
+    Case("lean_lion:int8", "triton", torch.bfloat16, "stochastic", False, False, None, None),
+]
+
 
 def all_cases():
-    return [Case(*values) for values in itertools.product(*_AXES)]
+    lion = itertools.product({case.variant: None for case in _LION}, *_AXES[1:4], [False], *_AXES[5:])
+    return [Case(*values) for values in (*itertools.product(*_AXES), *lion)]
 
 
 @functools.cache
@@ -110,4 +127,4 @@ def pairwise():
         best = max(candidates, key=lambda values: len(pairs(values) & missing))
         missing -= pairs(best)
         chosen.append(Case(*best))
-    return chosen + _EMULATED * ("triton" in BACKENDS)
+    return chosen + [case for case in _EMULATED + _LION if case.backend in BACKENDS]

@@ -34,6 +34,7 @@ CONFIGURATIONS = {
     "on disk": (leanadam.AdamW, torch.float16, {"state": "bf16", **_DISK}),
     "on the cpu": (leanadam.CPUAdam, torch.bfloat16, {"cpu_threads": 1}),
     "scaled": (leanadam.AdamWScale, torch.bfloat16, {"kahan_sum": True}),
+    "lion": (leanadam.Lion8bit, torch.float32, {}),
 }
 
 FORMS = {

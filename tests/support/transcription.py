@@ -1,4 +1,4 @@
-"""The two rules as their definitions state them, in fp64, sharing nothing with the library."""
+"""The rules as their definitions state them, in fp64, sharing nothing with the library."""
 
 import math
 
@@ -22,7 +22,11 @@ class Transcription:
 
     def _update(self, p, g, moments):
         group = self.group
-        lr, (beta1, beta2), eps, decay = group["lr"], group["betas"], group["eps"], group["weight_decay"]
+        lr, (beta1, beta2), eps, decay = group["lr"], group["betas"], group.get("eps"), group["weight_decay"]
+        if group["rule"] == "lion":
+            update = torch.sign(beta1 * moments[0] + (1 - beta1) * g)
+            moments[0] = beta2 * moments[0] + (1 - beta2) * g
+            return p - lr * (update + decay * p)
         if not group["decoupled_weight_decay"]:
             g, decay = g + decay * p, 0
         m = moments[0] = beta1 * moments[0] + (1 - beta1) * g

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from leanadam.rules.adam import Adam, RmsScaled
 from leanadam.rules.base import Hyperparameters, Rule
+from leanadam.rules.lion import Lion
 
-RULES: dict[str, Rule] = {rule.name: rule for rule in (Adam(), RmsScaled())}
+RULES: dict[str, Rule] = {rule.name: rule for rule in (Adam(), RmsScaled(), Lion())}
 
 __all__ = ["RULES", "Hyperparameters", "Rule"]

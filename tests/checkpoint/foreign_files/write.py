@@ -1,7 +1,8 @@
 """Writes the files beside it, with libraries that CI doesn't install.
 
-It needs DeepSpeed (0.20.3), and on the path FlashT5's `adamw_scaled.py` (catie-aq/flashT5 at 15557da; its per-tensor
-step is all that runs). Each file has the weights and state after three steps, and the weights after a fourth.
+It needs DeepSpeed (0.20.3), lion-pytorch (0.2.5), and on the path FlashT5's `adamw_scaled.py` (catie-aq/flashT5 at
+15557da; its per-tensor step is all that runs). Each file has the weights and state after three steps, and the weights
+after a fourth.
 """
 
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 from adamw_scaled import AdamWScale
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from lion_pytorch import Lion
 
 from support.training import make_params, params_of, snapshot, train
 
@@ -18,6 +20,7 @@ for name, factory, dtype, options in (
     ("deepspeed", DeepSpeedCPUAdam, torch.float32, {}),
     ("flasht5", AdamWScale, torch.float32, {"correct_bias": False}),
     ("flasht5_kahan", AdamWScale, torch.bfloat16, {"kahan_sum": True, "use_state_dtype": torch.bfloat16}),
+    ("lion_pytorch", Lion, torch.float32, {"betas": (0.95, 0.98)}),
 ):
     optimizer = train(factory(make_params(dtype, SHAPES), lr=0.02, weight_decay=0.1, **options), 3)
     saved = snapshot(optimizer)

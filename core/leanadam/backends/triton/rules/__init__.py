@@ -6,6 +6,6 @@
   after `lr`. Without this function, a step waits for the device to learn a rate or a norm, and can't be captured.
 """
 
-from leanadam.backends.triton.rules import adam
+from leanadam.backends.triton.rules import adam, lion
 
-RULES = {"adam": adam.ADAM, "rms_scaled": adam.RMS_SCALED}
+RULES = {"adam": adam.ADAM, "rms_scaled": adam.RMS_SCALED, "lion": lion.LION}
