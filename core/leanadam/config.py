@@ -37,6 +37,7 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
     seed: int = 0
     placement: PlacementName = "device"
     buffer_bytes: int | None = None
+    resident_bytes: int | None = None
     mem_fraction_static: float = 0.8
     state_keys: tuple[str, ...] | None = None
     cpu_threads: int | None = None

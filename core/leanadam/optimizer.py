@@ -60,9 +60,10 @@ class Optimizer(torch.optim.Optimizer):
         seed: Of the random bits for rounding, which never come from torch's generator.
         state_overrides: Another `state` for single parameters, such as embeddings, with no need to regroup.
         placement: Where state rests: on the parameter's `"device"`; on the host, to `"swap"` in for each step or to be
-            updated by the `"cpu"`; or on `"disk"`, under `offload_dir`.
+            updated by the `"cpu"`; or on `"disk"`, under `offload_dir`. `"auto"` swaps only what doesn't fit.
         buffer_bytes: The budget for the buffers that offloaded steps pass through. `None` is 256 MiB.
-        mem_fraction_static: Caps a swap's budget at this share of the device's free memory.
+        resident_bytes: How much state a swap leaves on each device.
+        mem_fraction_static: Caps a swap's budget, and what `"auto"` keeps, at this share of the device's free memory.
         state_keys: The moments that a swap takes off the device, by their names in torch. `None` is all.
         cpu_threads: For the native kernel. `None` follows `torch.get_num_threads()`.
         gradients: `"keep"` leaves them in `.grad`. During the backward pass, `"offload"` adds each into a sum on the
@@ -143,15 +144,24 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.gradients.forget()
         self._stepper.gradients.watch(self)
         super().zero_grad(set_to_none)
+        self._stepper.review(self, after_backward=False)
 
     @torch.no_grad()
     def prefetch(self) -> None:
         """A hint to start bringing swapped state to the device, within the budget. Results never depend on it."""
-        self._stepper.prefetch(self.state)
+        self._stepper.placement.prefetch()
 
     def evict(self) -> None:
         """A hint to free a swap's device buffers, with anything prefetched. Results never depend on it."""
         self._stepper.placement.evict()
+
+    def offload_states(self) -> None:
+        """Frees all that the optimizer holds on the device, until `reload_states()` or the next step."""
+        self._stepper.offload_states(self)
+
+    def reload_states(self) -> None:
+        """Puts all state back where its placement keeps it."""
+        self._stepper.reload_states(self)
 
     def traffic(self) -> Traffic:
         """What offloading has copied between device and host so far, and how long steps have waited for it."""
@@ -291,6 +301,7 @@ class Adam(Optimizer):
         state_overrides: Mapping[Tensor, StateName] | None = None,
         placement: PlacementName = "device",
         buffer_bytes: int | None = None,
+        resident_bytes: int | None = None,
         mem_fraction_static: float = 0.8,
         state_keys: Sequence[str] | None = None,
         cpu_threads: int | None = None,

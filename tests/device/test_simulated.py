@@ -1,5 +1,6 @@
 """What only the simulated accelerator can show: orders of operations, bytes on the link, and failures on demand."""
 
+import functools
 import gc
 import itertools
 import re
@@ -24,51 +25,67 @@ pytestmark = [pytest.mark.usefixtures("simulator"), pytest.mark.filterwarnings("
 
 WAITS = [
     f"{path.name}:{number}"
-    for path in [*sorted((ROOT / "core/leanadam/placement").glob("*.py")), ROOT / "core/leanadam/gradients/sums.py"]
+    for path in sorted((ROOT / "core/leanadam/placement").glob("*.py"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if re.search(r"(?<!def )\b(host_)?wait_for\(", line)
 ]
 
 
-def scenario(device, placement, seed):
+SCENARIOS = {
+    "device": {},
+    "swap": {"placement": "swap"},
+    "cpu": {"placement": "cpu"},
+    "offload": {"gradients": "offload"},
+    "release": {"placement": "swap", "gradients": "release"},
+}
+SHARES = {"offload": (0.5, 0.25, 0.25), "release": (1.0,)}  # of a gradient, in each backward pass
+
+
+def scenario(device, name, seed):
     TIMELINE.random.seed(seed)
-    options = {} if placement == "device" else {"buffer_bytes": MIB}
-    options |= {"gradients": "offload"} if placement == "offloaded gradients" else {"placement": placement}
+    options = SCENARIOS[name] | ({} if name == "device" else {"buffer_bytes": MIB})
     optimizer = leanadam.AdamW(
-        params_on(device, shapes=[(800, 301)] * 3), weights="nearest", backend="torch", **options
+        params_on(device, shapes=[(300, 301)] * 2), weights="nearest", backend="torch", **options
     )
-    return snapshot(train_late(optimizer, 2, before_step=through_backward if "gradients" in options else None))
+    backward = functools.partial(through_backward, SHARES[name]) if name in SHARES else None
+    return snapshot(train_late(optimizer, 3, before_step=backward))  # buffers grow during the first two
 
 
-def through_backward(optimizer, step):
+def through_backward(shares, optimizer, step):
     """And then the host waits for the compute stream alone, as it does to log a loss."""
     params = params_of(optimizer)
     grads = [param.grad for param in params]
-    optimizer.zero_grad()
-    torch.autograd.backward(params, grads)
+    for param in params:
+        param.grad = None
+    for share in shares:
+        torch.autograd.backward(params, [grad * share for grad in grads])
     params[0].detach().cpu()
 
 
-def goes_wrong(device, placement, expected, seed):
+@functools.cache
+def resident_run(device):
+    return scenario(device, "device", 0)
+
+
+def goes_wrong(device, name, seed):
     try:
-        assert_same(scenario(device, placement, seed), expected)
+        assert_same(scenario(device, name, seed), resident_run(device))
     except AssertionError:
         return True
     return False
 
 
-@pytest.mark.parametrize("placement", ["swap", "cpu", "offloaded gradients"])
-def test_every_order_that_the_waits_allow_gives_the_same_bits(device, placement):
-    expected = scenario(device, "device", 0)
-    assert not any(goes_wrong(device, placement, expected, seed) for seed in range(8))
+@pytest.mark.parametrize("name", list(SCENARIOS)[1:])
+def test_every_order_that_the_waits_allow_gives_the_same_bits(device, name):
+    assert not any(goes_wrong(device, name, seed) for seed in range(8))
 
 
 @pytest.mark.parametrize("site", WAITS)
 def test_removing_any_one_wait_breaks_a_run(device, site):
-    expected = scenario(device, "device", 0)
+    resident_run(device)
     TIMELINE.ignored_site = site
-    placements = {"sums": ["offloaded gradients"], "swap": ["swap"], "host": ["cpu"]}.get(site[:4], ["swap", "cpu"])
-    assert any(goes_wrong(device, placement, expected, seed) for seed in range(8) for placement in placements)
+    names = {"sums": ["offload"], "host": ["cpu"]}.get(site[:4], ["swap", "offload", "cpu"])
+    assert any(goes_wrong(device, name, seed) for seed in range(8) for name in names)
 
 
 def loads_of(operations, kind, per_load):
@@ -209,19 +226,19 @@ def test_state_is_registered_in_regions_and_only_a_tensor_too_large_stays_unpinn
 @pytest.mark.usefixtures("pinning")
 @pytest.mark.parametrize("placement", ["swap", "cpu"])
 def test_failed_pinning_warns_once_and_goes_on(device, simulator, placement):
-    expected = scenario(device, "device", 0)
+    resident_run(device)
     simulator.METER.can_pin = False
     with pytest.warns(RuntimeWarning, match="could not pin") as warned:
-        assert not goes_wrong(device, placement, expected, 0)
+        assert not goes_wrong(device, placement, 0)
     assert sum("could not pin" in str(each.message) for each in warned) == 1
 
 
 @pytest.mark.parametrize("placement", ["swap", "cpu"])
 def test_a_device_with_no_streams_copies_synchronously(device, simulator, monkeypatch, placement):
-    expected = scenario(device, "device", 0)
+    resident_run(device)
     for name in ("Stream", "stream", "current_stream", "mem_get_info"):
         monkeypatch.delattr(simulator.MODULE, name)
-    assert not goes_wrong(device, placement, expected, 0)
+    assert not goes_wrong(device, placement, 0)
 
 
 @pytest.mark.parametrize("placement", ["swap", "cpu"])

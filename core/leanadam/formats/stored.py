@@ -29,6 +29,8 @@ class Stored(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     """Both are the parameter's."""
+    is_resident: bool = False
+    """Whether a swap leaves it on the device."""
 
     @classmethod
     def empty(

@@ -48,6 +48,9 @@ class GradientSource:
     def forget(self) -> None:
         """The optimizer's `zero_grad`."""
 
+    def evict(self) -> None:
+        """Leaves nothing on the device."""
+
     def nbytes(self) -> int:
         """Of host memory that is kept for gradients."""
         return 0

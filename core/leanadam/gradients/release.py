@@ -59,6 +59,12 @@ class Release(Taking):
                 stacklevel=2,
             )
 
+    def evict(self) -> None:
+        self._squares = {param: squares.cpu() for param, squares in self._squares.items()}
+
+    def _end_pass(self) -> None:
+        self._stepper.placement.claim()  # a state dict that is held shares the memory that copies are writing
+
     def _prepare(self, trainable: Sequence[Member]) -> None:
         self._stepper.allocate(self.optimizer, trainable)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 StateName = Literal["fp32", "bf16", "fp16", "int8", "fp8", "int4", "lossless", "lossless_bf16"]
 WeightsName = Literal["auto", "nearest", "stochastic", "kahan", "residual", "exact"]
-PlacementName = Literal["device", "swap", "cpu", "disk"]
+PlacementName = Literal["device", "swap", "cpu", "disk", "auto"]
 GradientsName = Literal["keep", "offload", "release"]
 AccumulateName = Literal["fp32", "bf16"]
 BackendName = Literal["auto", "native", "triton", "torch"]
@@ -21,6 +21,7 @@ class Settings(TypedDict, total=False):
 
     placement: PlacementName
     buffer_bytes: int | None
+    resident_bytes: int | None
     mem_fraction_static: float
     state_keys: Sequence[str] | None
     cpu_threads: int | None

@@ -9,7 +9,7 @@ import contextlib
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,13 +43,23 @@ class Traffic:
     """That the host has stood waiting for copies, and so for whatever they were queued behind."""
 
 
+class Usage(NamedTuple):
+    """Of a device's memory, by this process's tensors."""
+
+    available: int
+    """What they take now, and all that is free."""
+    peak: int
+    failures: int
+    """How often it has run out."""
+
+
 class Device:
     def __init__(self, device: torch.device, traffic: Traffic) -> None:
         self.device, self.traffic = device, traffic
         self.module: Any = torch.get_device_module(device)
         self.has_streams = hasattr(self.module, "Stream")
-        self.upload, self.download = (
-            Lane(self.module, self.module.Stream(device) if self.has_streams else None) for _ in range(2)
+        self.upload, self.download, self.adding = (
+            Lane(self.module, self.module.Stream(device) if self.has_streams else None) for _ in range(3)
         )
 
     def compute(self) -> Lane:
@@ -61,6 +71,19 @@ class Device:
             start = time.perf_counter()
             mark.synchronize()
             self.traffic.waited_seconds += time.perf_counter() - start
+
+    def drain(self) -> None:
+        """Returns when no copy is under way, so that host memory is valid and any buffer may be freed."""
+        self.host_wait_for(self.upload.mark())
+        self.host_wait_for(self.download.mark())
+
+    def usage(self) -> Usage | None:
+        if (free := self.free_bytes()) is None:
+            return None
+        stats = self.module.memory_stats(self.device)
+        return Usage(
+            free + stats["allocated_bytes.all.current"], stats["allocated_bytes.all.peak"], stats.get("num_ooms", 0)
+        )
 
     def free_bytes(self) -> int | None:
         """Counts what torch's allocator has cached, since that is as good as free. `None` if there is no telling."""

@@ -8,10 +8,8 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from leanadam.backends import Work
 from leanadam.formats.coding import Coding
@@ -19,10 +17,11 @@ from leanadam.formats.stored import Stored
 from leanadam.options.checks import readable_size
 from leanadam.options.keywords import Settings
 from leanadam.placement.host import Host
-from leanadam.placement.host_memory import Pool
 from leanadam.placement.mapped_file import MappedFile
+from leanadam.placement.pools import Pool
+from leanadam.placement.resident import lacking
 from leanadam.placement.ring import plan_loads
-from leanadam.placement.updater import Updater
+from leanadam.placement.updater import Part, Updater
 from leanadam.tensors.layout import Tile
 from leanadam.tensors.specs import TensorSpec
 from leanadam.weights import STOCHASTIC, WeightMode
@@ -46,15 +45,13 @@ class Disk(Host):
         if coding.resized:
             raise ValueError("placement='disk' can't hold lossless state, whose size changes: use 'fp32' or 'bf16'")
 
-    def tier(self, spec: TensorSpec, device: torch.device) -> str:
-        return "disk"
-
     def claim(self) -> None:
+        super().claim()
         if self._file:
             self._file.claim()
 
     def reserve(self, states: Sequence[Stored]) -> None:
-        sizes = [spec.nbytes(state.layout) for state in states if state.layout.size for spec in state.coding.specs]
+        sizes = [spec.nbytes(state.layout) for spec, state in lacking(states) if state.layout.size]
         try:
             if sizes:
                 self._file = self._file or MappedFile(self._folder)
@@ -67,13 +64,15 @@ class Disk(Host):
         if self._file:
             self._file.announce_write()  # of state that is about to be loaded or converted
 
-    def holds(self, tensor: Tensor, spec: TensorSpec, device: torch.device) -> bool:
-        return super().holds(tensor, spec, device) and self._pool.owns(tensor)
+    def update(self, updater: Updater, device: torch.device, works: Sequence[Work]) -> None:
+        self.claim()
+        super().update(updater, device, works)
 
-    def _zeros(self, spec: TensorSpec, state: Stored) -> Any:
-        if not state.layout.size:
-            return super()._zeros(spec, state)
-        return self._pool.take(spec, spec.shape(state.layout), spec.nbytes(state.layout))
+    def _usual_tier(self, spec: TensorSpec, state: Stored) -> str:
+        return "disk"
+
+    def _pool_for(self, spec: TensorSpec, state: Stored) -> Pool | None:
+        return self._pool if state.layout.size else None
 
     def _update_on_host(self, updater: Updater, works: Sequence[Work], repeats: bool) -> None:
         if self._file is None:  # every tensor is empty
@@ -90,7 +89,7 @@ class Disk(Host):
             for index, tile in itertools.chain(*loads[number + _READ_AHEAD * bool(number) : number + _READ_AHEAD + 1]):
                 for tensor in states[index].cut(tile).all_tensors():
                     self._file.advise(tensor, mmap.MADV_WILLNEED)
-            parts = [(works[index], tile, states[index].cut(tile)) for index, tile in pieces]
+            parts = [Part(works[index], tile, states[index].cut(tile)) for index, tile in pieces]
             updater.update_tiles(parts)
-            for tensor in (tensor for *_, part in parts for tensor in part.all_tensors()):
+            for tensor in (tensor for part in parts for tensor in part.state.all_tensors()):
                 self._file.advise(tensor, mmap.MADV_DONTNEED)  # the system writes it back in its own time

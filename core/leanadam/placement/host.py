@@ -13,9 +13,10 @@ from torch import Tensor
 from leanadam.backends import Work
 from leanadam.formats.stored import Stored
 from leanadam.options.keywords import Settings
+from leanadam.placement.device import Device
 from leanadam.placement.host_memory import pinned, require_host_memory
-from leanadam.placement.resident import CPU, Placement
-from leanadam.placement.ring import Buffer, Load, Ring, buffer_sizes, host_capacity, plan_loads, power_of_two
+from leanadam.placement.resident import CPU, Placement, lacking
+from leanadam.placement.ring import DEPTH, Buffer, Load, buffer_sizes, host_capacity, plan_loads, power_of_two
 from leanadam.placement.updater import Updater
 from leanadam.tensors.layout import Layout, Tile
 from leanadam.tensors.ranges import copy_from_range, copy_to_range, read_range
@@ -23,21 +24,28 @@ from leanadam.tensors.specs import TensorSpec
 from leanadam.weights import EXACT, WeightMode
 
 
+class _Ring:
+    """Pinned buffers, which one device's loads go round."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.buffers = device, [Buffer() for _ in range(DEPTH)]
+
+    def __getitem__(self, load_number: int) -> Buffer:
+        return self.buffers[load_number % DEPTH]
+
+
 class Host(Placement):
     automatic_weights: WeightMode = EXACT
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._rings: dict[torch.device, Ring] = {}
-
-    def tier(self, spec: TensorSpec, device: torch.device) -> str:
-        return "host"
+        self._rings: dict[torch.device, _Ring] = {}
 
     def updates_on(self, device: torch.device) -> torch.device:
         return CPU
 
     def reserve(self, states: Sequence[Stored]) -> None:
-        require_host_memory(sum(spec.nbytes(state.layout) for state in states for spec in state.coding.specs))
+        require_host_memory(sum(spec.nbytes(state.layout) for spec, state in lacking(states)))
 
     def update(self, updater: Updater, device: torch.device, works: Sequence[Work]) -> None:
         if device.type == "cpu":
@@ -58,12 +66,18 @@ class Host(Placement):
                     finally:
                         _send_back(ring, ring[number], loads[number], works)
         finally:
-            ring.drain()
+            ring.device.drain()
             for buffer in ring.buffers:
                 buffer.clear()
 
+    def end_step(self) -> None:
+        super().end_step()
+        self.evict()  # only sums of gradients use buffers on the device, and only before a step
+
     def buffer_bytes(self) -> dict[str, int]:
-        return {"host": sum(ring.size for ring in self._rings.values())}
+        return super().buffer_bytes() | {
+            "host": sum(each.size for ring in self._rings.values() for each in ring.buffers)
+        }
 
     def forecast_buffer_bytes(self, batches: Sequence[Sequence[Stored]], moves_gradients: bool) -> dict[str, int]:
         loads = [
@@ -74,6 +88,9 @@ class Host(Placement):
         ]
         return {"host": sum(map(power_of_two, buffer_sizes(loads)))}
 
+    def _usual_tier(self, spec: TensorSpec, state: Stored) -> str:
+        return "host"
+
     def _loads(self, layouts: Sequence[Layout], widths: Sequence[int]) -> list[Load]:
         """`widths` are the bytes that come over for each element."""
         capacity = host_capacity(self._settings["buffer_bytes"])
@@ -82,18 +99,18 @@ class Host(Placement):
     def _update_on_host(self, updater: Updater, works: Sequence[Work], repeats: bool) -> None:
         updater.update(works, repeats)
 
-    def _ring(self, device: torch.device, loads: Sequence[Load]) -> Ring:
+    def _ring(self, device: torch.device, loads: Sequence[Load]) -> _Ring:
         if device not in self._rings:
-            self._rings[device] = Ring(device, self.traffic)
+            self._rings[device] = _Ring(self.conveyor(device).device)
         ring = self._rings[device]
-        for number, needed in ring.shortfall(loads).items():
-            size = power_of_two(needed)
-            require_host_memory(size)
-            (ring[number].memory,) = pinned([size], ring.device)
+        for buffer, size in zip(ring.buffers, map(power_of_two, buffer_sizes([loads])), strict=True):
+            if size > buffer.size:
+                require_host_memory(size)
+                (buffer.memory,) = pinned([size], ring.device)
         return ring
 
 
-def _fetch(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
+def _fetch(ring: _Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
     buffer.clear()
     ring.device.download.wait_for(buffer.left)
 
@@ -113,7 +130,7 @@ def _fetch(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> Non
     buffer.arrived = ring.device.download.mark()
 
 
-def _send_back(ring: Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
+def _send_back(ring: _Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> None:
     with ring.device.upload.running():
         for (index, tile), part in zip(load.pieces, buffer.contents, strict=True):
             copy_to_range(works[index].weights, tile.start, part.weights, ring.device.has_streams)

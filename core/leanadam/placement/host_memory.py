@@ -7,8 +7,6 @@ import mmap
 import os
 import re
 import warnings
-import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,6 @@ from torch import Tensor
 from leanadam.options.checks import one_of, readable_size
 from leanadam.placement.device import Device
 from leanadam.tensors.layout import ceil_div
-from leanadam.tensors.specs import TensorSpec
 
 ALIGNMENT = 256
 _MOST_WASTE = 0.05
@@ -57,30 +54,6 @@ def require_host_memory(size: int) -> None:
             "Use a smaller `state`, such as 'int8', or placement='disk'. "
             f"If this machine's memory grows on demand, as some virtual machines' does, set {_CHECK}=off."
         )
-
-
-class Pool:
-    """Pieces of zeroed memory that were taken together and are handed out one by one.
-
-    Each has a storage of its own, since `torch.save` writes a view's whole storage and refuses two dtypes on one.
-    """
-
-    def __init__(self) -> None:
-        self._waiting: dict[int, list[Tensor]] = defaultdict(list)
-        self._handed_out: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
-
-    def fill(self, pieces: Sequence[Tensor]) -> None:
-        self._waiting.clear()
-        for piece in reversed(pieces):
-            self._waiting[len(piece)].append(piece)
-
-    def take(self, spec: TensorSpec, shape: tuple[int, ...], size: int) -> Tensor:
-        tensor = self._waiting[size].pop().view(spec.dtype).view(shape).data  # not a view: a user's views keep it alive
-        self._handed_out[tensor.data_ptr()] = tensor.untyped_storage()  # which outlives any one alias
-        return tensor
-
-    def owns(self, tensor: Tensor) -> bool:
-        return tensor.numel() == 0 or tensor.data_ptr() in self._handed_out
 
 
 def carve(memory: Any, sizes: Sequence[int]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""What the streaming placements share: cutting tensors into loads, and the ring of buffers that loads pass through."""
+"""What the streaming placements share: cutting tensors into loads, and the buffers that loads pass through."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanadam.placement.device import Device, Traffic
+from leanadam.options.keywords import Settings
 from leanadam.placement.host_memory import ALIGNMENT, aligned
 from leanadam.tensors.layout import Layout, Tile
 
@@ -17,6 +17,9 @@ DEFAULT_BUFFER_BYTES = 256 * 2**20
 
 DEPTH = 3
 """One buffer arriving, one being updated and one leaving."""
+
+SCRATCH_BYTES = 32 * 2**20
+"""The share of a budget on the device that is left to the backend."""
 
 _WHOLE_VECTORS = 256  # a tile that starts on a multiple of this can be read in wide vectors
 _MOST_PADDING = 12 * ALIGNMENT  # of a piece, which has at most that many tensors
@@ -66,6 +69,14 @@ def buffer_sizes(batches: Sequence[Sequence[Load]]) -> list[int]:
     ]
 
 
+def device_capacity(settings: Settings, free: int | None) -> int:
+    """Of one buffer on a device that has `free` bytes."""
+    budget = settings["buffer_bytes"] or DEFAULT_BUFFER_BYTES
+    if free is not None:
+        budget = min(budget, int(free * settings["mem_fraction_static"]))
+    return max(max(budget - SCRATCH_BYTES, budget // 2) // DEPTH, 2 * _MOST_PADDING)
+
+
 def host_capacity(budget: int | None) -> int:
     """Of one pinned buffer: a power of two, which any pinned allocator gives without waste."""
     return 1 << (((budget or DEFAULT_BUFFER_BYTES) // DEPTH).bit_length() - 1)
@@ -96,30 +107,3 @@ class Buffer:
         start, size = self.used, count * dtype.itemsize
         self.used += aligned(size)
         return self.memory[start : start + size].view(dtype)
-
-
-class Ring:
-    def __init__(self, device: torch.device, traffic: Traffic) -> None:
-        self.device = Device(device, traffic)
-        self.buffers = [Buffer() for _ in range(DEPTH)]
-        self.capacity = 0
-
-    def __getitem__(self, load_number: int) -> Buffer:
-        return self.buffers[load_number % DEPTH]
-
-    @property
-    def size(self) -> int:
-        return sum(buffer.size for buffer in self.buffers)
-
-    def shortfall(self, loads: Sequence[Load]) -> dict[int, int]:
-        """The buffers that are too small for their loads, with the size that each needs."""
-        return {number: size for number, size in enumerate(buffer_sizes([loads])) if size > self[number].size}
-
-    def drain(self) -> None:
-        """Returns when no copy is under way, so that host memory is valid and any buffer may be freed."""
-        self.device.host_wait_for(self.device.upload.mark())
-        self.device.host_wait_for(self.device.download.mark())
-
-    def __del__(self) -> None:
-        if any(buffer.contents for buffer in getattr(self, "buffers", ())):  # prefetched, and perhaps still arriving
-            self.drain()

@@ -15,12 +15,21 @@ from leanadam.backends.reference import TorchBackend
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
 from leanadam.tensors.layout import TILE, Tile
-from leanadam.tensors.ranges import copy_from_range, copy_to_range
+from leanadam.tensors.ranges import copy_from_range, copy_to_range, read_range
 from leanadam.tensors.subclasses import is_lazy, plain
 
 _UPLOAD = 2**21  # elements of a gradient that come back from the host at a time
 
 _weights, _grad = operator.attrgetter("weights"), operator.attrgetter("grad")
+
+
+class Part(NamedTuple):
+    """A tile of a work, with its state, and its gradient if that has been brought from elsewhere."""
+
+    work: Work
+    tile: Tile
+    state: Stored
+    grad: Tensor | None = None
 
 
 class _Prepared(NamedTuple):
@@ -62,13 +71,12 @@ class Updater:
         for batch in self._batches([works[index] for index in prepared.rest if _is_direct(works[index])]):
             self._launch(batch)
         for work in (works[index] for index in prepared.rest if not _is_direct(works[index])):
-            self._update_through_copies(work, work.state, 0)
+            self._update_through_copies(work, work.state, 0, None)
 
-    def update_tiles(self, parts: Sequence[tuple[Work, Tile, Stored]]) -> None:
-        """Steps a tile of each work, with the state that is given for it."""
-        self.update([work.cut(tile, state) for work, tile, state in parts if _is_flat(work)])
-        for work, tile, state in (part for part in parts if not _is_flat(part[0])):
-            self._update_through_copies(work, state, tile.start)
+    def update_tiles(self, parts: Sequence[Part]) -> None:
+        self.update([_cut(*part) for part in parts if _is_flat(part.work)])
+        for work, tile, state, grad in (part for part in parts if not _is_flat(part.work)):
+            self._update_through_copies(work, state, tile.start, grad)
 
     def finish(self, works: Sequence[Work]) -> set[int]:
         """After an exception: the rows that have stepped. One that was begun is finished, with no device memory."""
@@ -110,11 +118,12 @@ class Updater:
         if batch:
             yield batch
 
-    def _update_through_copies(self, whole: Work, state: Stored, start: int) -> None:
-        """For what the backend can't take as it is. `state` is that of some elements of `whole`, from `start`."""
-        limit = 4 * TILE if whole.grad.device == whole.weights.device else _UPLOAD
+    def _update_through_copies(self, whole: Work, state: Stored, start: int, brought: Tensor | None) -> None:
+        """For what the backend can't take as it is. `state` and `brought` are of `whole`'s elements from `start`."""
+        limit = 4 * TILE if brought is not None or whole.grad.device == whole.weights.device else _UPLOAD
         for tile in state.tiles(min(limit, self._limit(whole) or limit)):
-            part = whole.cut(tile._replace(start=start + tile.start, stop=start + tile.stop), state.cut(tile))
+            grad = None if brought is None else read_range(brought, tile.start, tile.stop)
+            part = _cut(whole, tile._replace(start=start + tile.start, stop=start + tile.stop), state.cut(tile), grad)
             weights, grad = plain(part.weights), plain(part.grad)
             if not _is_readable(grad, weights):
                 narrows = grad.dtype is torch.float64 and weights.dtype is not torch.float64
@@ -129,6 +138,12 @@ class Updater:
     def _launch(self, works: Sequence[Work]) -> None:
         self.backend.prepare(self.rule, works)(works, self.scalars)
         self._done += [(work.row, work.state.layout.size) for work in works]
+
+
+def _cut(work: Work, tile: Tile, state: Stored, grad: Tensor | None) -> Work:
+    if grad is None:
+        return work.cut(tile, state)
+    return Work(read_range(work.weights, tile.start, tile.stop), grad, state, work.row)
 
 
 def _traits(works: Sequence[Work]) -> list[list[bool]]:

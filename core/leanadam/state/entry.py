@@ -7,7 +7,7 @@ import operator
 import weakref
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,8 @@ class ParamState(dict[str, Any]):
     _step: Tensor | None = None
     _lent: Mapping[str, weakref.ref[_CodedMoment]] = {}
     """What is behind the coded moments that it has handed out."""
+    claim: Callable[[], None] = staticmethod(lambda: None)
+    """Its placement's, which must come before any look at its tensors."""
     counter: array[int]
     """At `STEP` is the memory of `step`. Counting through the tensor would cost more than a small tensor's update."""
     device_count: Tensor | None = None
@@ -81,7 +83,7 @@ class ParamState(dict[str, Any]):
             if isinstance(held := super().get(name), StandIn) and name in offloaded and unwrapped(held) is value:
                 shown[name] = held
             elif name in offloaded:
-                shown[name] = Kept(value).on(stored.device) if coding.format.is_dense else Offloaded(value)
+                shown[name] = Kept(value, self.claim).on(stored.device) if coding.format.is_dense else Offloaded(value)
         super().clear()
         super().update({**shown, **source.others})
         for moment in filter(None, map(self._lent_moment, self._lent)):
@@ -195,6 +197,7 @@ class ParamState(dict[str, Any]):
         """Laid out as in a checkpoint, for those who save `optimizer.state` itself."""
         if not (self.stored and self.is_intact()):
             return dict(self)
+        self.claim()
         return {**self.others(), "step": self._step_tensor(), **self.stored.tensors, **marks(self.stored)}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -204,6 +207,7 @@ class ParamState(dict[str, Any]):
         return dict(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        self.claim()
         if not (self.stored and self.is_intact()):
             return copy.deepcopy(dict(self), memo)
         self.settle()
@@ -255,6 +259,7 @@ class ParamState(dict[str, Any]):
         return self.stored.coding.names if self.stored and super().__contains__("marks") else ()
 
     def _extra_bits(self) -> Mapping[str, Any]:
+        self.claim()
         return self.stored.without_moments().tensors if self.stored and self else {}
 
     def _code_names(self) -> list[str]:
@@ -291,6 +296,7 @@ class _CodedMoment(Kept):
     def read(self, device: torch.device) -> Tensor:
         if (entry := self._entry) is None:
             return super().read(device)
+        entry.claim()
         with torch.inference_mode(False):
             values = torch.zeros(self._zeros.shape, dtype=self._zeros.dtype, device=device)
         if (dense := dict.get(entry, self._name)) is not None:  # its group has changed format

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,13 +39,14 @@ class Offloaded:
 class Kept:
     """A moment that rests on the host, behind a stand-in on its parameter's device."""
 
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
+    def __init__(self, values: Tensor, claim: Callable[[], None] = lambda: None) -> None:
+        self.values, self._claim = values, claim
 
     def on(self, device: torch.device) -> StandIn:
         return StandIn.of(self, self.values.shape, self.values.dtype, device)
 
     def as_kept(self) -> Tensor:
+        self._claim()
         return self.values
 
     def read(self, device: torch.device) -> Tensor:

@@ -116,6 +116,12 @@ class StateTable:
         """
         self._placement.claim()
         streams = self.streams([(each.member, each.source) for each in arrivals])
+        if copy:
+            self._placement.start_afresh()
+        arriving = {each.member.param for each in arrivals}
+        others = () if copy else (last for param, last in self._last.items() if param not in arriving)
+        targets = self._placement.share_out([each.target for each in arrivals], others)
+        arrivals[:] = [each._replace(target=target) for each, target in zip(arrivals, targets, strict=True)]
         arrivals.reverse()
         streams.reverse()
         homes = [self._home_for(each, state.get(each.member.param), copy) for each in arrivals]
@@ -133,6 +139,34 @@ class StateTable:
                 convert(source, stored, local(param))
             self._fill(entry, stored, source, member)
             entry.purpose, entry.exports, state[param] = self._purpose(member, options), exports, entry
+
+    def move(self, among: Iterable[Member], options: Mapping[int, GroupOptions], state: State) -> None:
+        """Takes all state to where the placement now wants it. Tensors that are there already stay."""
+        among = [each for each in among if self.has_extra_bits(each.param) or state.get(each.param)]
+        edited = [each for each in among if not _is_intact(state.get(each.param))]
+        sources = [(each, self.read(each, state.get(each.param))) for each in edited]
+        arrivals = [
+            self.arrival(each, options[each.group_number], source, getattr(state.get(each.param), "purpose", None))
+            for each, source in sources
+            if source.names or source.extra_bits
+        ]
+        del sources
+        if arrivals:
+            self.admit(arrivals, state)
+        among = [each for each in among if _is_intact(state.get(each.param))]
+        for each in among:
+            state[each.param].recall_count()
+        targets = self._placement.share_out([state[each.param].stored for each in among])
+        targets = [self._staying(target, state[each.param]) for each, target in zip(among, targets, strict=True)]
+        self._placement.reserve(targets)
+        for member, target in zip(among, targets, strict=True):
+            entry = state[member.param]
+            if len(target.tensors) == len(target.coding.specs) and target.is_resident == entry.stored.is_resident:
+                continue
+            moved = target._replace(tensors=self._placement.allocate(target))
+            for spec in (spec for spec in target.coding.specs if spec.name not in target.tensors):
+                spec.assign(moved.tensors[spec.name], entry.stored.tensors[spec.name])
+            self._fill(entry, moved, Source(entry.counter[COUNT], others=entry.others()), member)
 
     def assign(
         self, member: Member, options: GroupOptions, moments: Mapping[str, Tensor], step: int | None, state: State
@@ -166,10 +200,9 @@ class StateTable:
         self._last = {param: last for param, last in self._last.items() if param in params}
 
     def _fill(self, entry: ParamState, stored: Stored, source: Source, member: Member) -> ParamState:
-        specs, device = stored.coding.specs, stored.device
-        offloaded = [
-            spec.name for spec in specs if device.type != "cpu" and self._placement.tier(spec, device) != "device"
-        ]
+        specs = () if stored.device.type == "cpu" else stored.coding.specs
+        offloaded = [spec.name for spec in specs if self._placement.tier(spec, stored) != "device"]
+        entry.claim = self._placement.claim
         entry.fill(stored, source, shard_of(member.param), rule_of(member.group), offloaded, self._is_pooled(stored))
         self._last[member.param] = stored.without_moments()
         return entry
@@ -189,22 +222,30 @@ class StateTable:
         # Pooled state is taken in one piece, so it could not make way for new state a parameter at a time. It is
         # overwritten instead, unless that would change a state dict that is held, other than the one being loaded.
         if live and self._is_pooled(live) and arrival.source.names:
-            is_held = any(export() is not None for export in entry.exports)
-            return dict(live.tensors) if not is_held or own & shared else None
+            return dict(live.tensors) if not _is_exported(entry) or own & shared else None
         return None
 
+    def _staying(self, target: Stored, entry: ParamState) -> Stored:
+        """With only the tensors that need not move. A state dict that is held must not have some of each step."""
+        kept = {name: target.tensors[name] for name in self._keepable(target, target)}
+        return target._replace(tensors={} if len(kept) < len(target.coding.specs) and _is_exported(entry) else kept)
+
     def _can_keep(self, stored: Stored, target: Stored) -> bool:
-        return stored.is_like(target) and all(
-            spec.name in stored.tensors
+        return stored.is_like(target) and len(self._keepable(stored, target)) == len(target.coding.specs)
+
+    def _keepable(self, stored: Stored, target: Stored) -> list[str]:
+        return [
+            spec.name
+            for spec in target.coding.specs
+            if spec.name in stored.tensors
             and all(
-                tensor.dtype == spec.dtype and self._placement.holds(tensor, spec, target.device)
+                tensor.dtype == spec.dtype and self._placement.holds(tensor, spec, target)
                 for tensor in spec.tensors(stored.tensors[spec.name])
             )
-            for spec in target.coding.specs
-        )
+        ]
 
     def _is_pooled(self, stored: Stored) -> bool:
-        tiers = {self._placement.tier(spec, stored.device) for spec in stored.coding.specs}
+        tiers = {self._placement.tier(spec, stored) for spec in stored.coding.specs}
         return "disk" in tiers or ("host" in tiers and stored.device.type != "cpu")
 
 
@@ -219,6 +260,14 @@ def _explained(member: Member) -> Iterator[None]:
                 f"its entry in optimizer.state can't be used: {error.fault}. It needs step, {names}, or nothing, to "
                 f"start afresh. Its group has state='{member.group['state']}'. {WAY_OUT}"
             ) from None
+
+
+def _is_intact(entry: Any) -> bool:
+    return isinstance(entry, ParamState) and entry.stored is not None and entry.is_intact()
+
+
+def _is_exported(entry: ParamState) -> bool:
+    return any(export() is not None for export in entry.exports)
 
 
 def _addresses(stored: Stored) -> set[object]:

@@ -62,6 +62,14 @@ class Clipping:
     def forget(self) -> None:
         self._pending = None
 
+    def evict(self) -> None:
+        """Leaves nothing on the device."""
+        self.take.evict()
+        self.norm = None if self.norm is None else float(self.norm)
+        if pending := self._pending:
+            earlier: Demands = [(limit, float(norm)) for limit, norm in pending.earlier]
+            self._pending = pending._replace(norm=float(pending.norm), earlier=earlier)
+
     def demands(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> Demands:
         """What this step must honour. The last norm is the step's."""
         pending, self._pending = self._pending, None

@@ -98,13 +98,11 @@ def bytes_by_tier(state: Stored, placement: Placement) -> Counter[str]:
     tiers = Counter(host=_COUNTER_BYTES)
     for spec in state.coding.specs:
         if spec.name not in state.tensors:
-            tiers[placement.tier(spec, state.device)] += spec.nbytes(state.layout)
+            tiers[placement.tier(spec, state)] += spec.nbytes(state.layout)
             continue
         for tensor in spec.tensors(state.tensors[spec.name]):
             elsewhere = "host" if tensor.is_cpu else "device"
-            tiers[placement.tier(spec, state.device) if placement.holds(tensor, spec, state.device) else elsewhere] += (
-                tensor.nbytes
-            )
+            tiers[placement.tier(spec, state) if placement.holds(tensor, spec, state) else elsewhere] += tensor.nbytes
     return tiers
 
 
@@ -128,6 +126,7 @@ def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
         or stepper.table.arrival(member, read_group(member.group), source._replace(is_made_up=False)).target
         for member, source in sources
     ]
+    states = states if is_allocated else stepper.placement.share_out(states)
     buffers = stepper.placement.buffer_bytes() if is_allocated else forecast_buffer_bytes(stepper, states)
     gradients = stepper.gradients.nbytes() if is_allocated else stepper.gradients.forecast_bytes(states)
     tensors = tuple(_report_tensor(member, each, stepper) for (member, _), each in zip(sources, states, strict=True))

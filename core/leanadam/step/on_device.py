@@ -88,6 +88,18 @@ class DevicePath:
         """
         self._captured += owners
 
+    def evict(self) -> None:
+        """Leaves nothing on the device but the plans' tables."""
+        if self._captured:
+            raise RuntimeError(
+                "This optimizer's step has been captured in a CUDA graph, whose replays would write where the state "
+                "was: it can't be moved. Load its state dict into a new optimizer instead."
+            )
+        while self._skipped:
+            device, skipped = self._skipped.popitem()
+            torch.get_device_module(device).synchronize(device)
+            skipped.warn()
+
     def warn_of_skipped_steps(self) -> None:
         for each in self._skipped.values():
             each.warn()

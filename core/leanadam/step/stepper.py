@@ -43,6 +43,8 @@ class Stepper:
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
         self._device_path = DevicePath(settings, self.backends, self.placement)
+        self._must_move = False
+        """Whether state may be elsewhere than a step needs it."""
 
     def begin(self, optimizer: torch.optim.Optimizer) -> None:
         """Called once, when the optimizer has its parameters."""
@@ -57,15 +59,19 @@ class Stepper:
         groups, grad_of = optimizer.param_groups, self.gradients.grad_of
         options = self.read_groups(optimizer, range(len(groups)))
         self.gradients.gather(optimizer)
+        self.review(optimizer, after_backward=True)
         if not self.gradients.steps_early:
             taking_part = [
                 (list(map(id, group["params"])), list(map(type, map(grad_of, group["params"])))) for group in groups
             ]
             self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.demands)
+        self.placement.end_step()
         self.gradients.end_step(options)
 
     def step_one(self, optimizer: torch.optim.Optimizer, member: Member) -> Options:
         """Updates one parameter by its `.grad`, unclipped. Returns the options that it went by."""
+        if self._must_move:
+            self.reload_states(optimizer)
         options, taking_part = (
             self.read_groups(optimizer, [member.group_number]),
             (member.position, type(member.param.grad)),
@@ -106,12 +112,23 @@ class Stepper:
         self._device_path.warn_of_skipped_steps()
         return norm
 
-    def prefetch(self, state: State) -> None:
-        """Expects the next step to be like the last."""
-        if None in self._plans and (entries := (plan := self._plans[None][1]).current_entries(state)):
-            firsts = {batch.device: own for batch, own in reversed(list(plan.batches(entries)))}
-            for device, own in firsts.items():
-                self.placement.prefetch(device, [entry.stored for entry in own])
+    def review(self, optimizer: torch.optim.Optimizer, after_backward: bool) -> None:
+        """Moves state if the placement has changed its mind, and before a step if it has been offloaded."""
+        if after_backward and self._must_move:
+            self.reload_states(optimizer)
+        if self.placement.review((member.param for member in members(optimizer.param_groups)), after_backward):
+            self.reload_states(optimizer)
+
+    def offload_states(self, optimizer: torch.optim.Optimizer) -> None:
+        self._move(optimizer, is_parked=True)
+        self.gradients.evict()
+        self.clipping.evict()
+        self.placement.evict()
+        self.placement.release_cached_memory()
+
+    def reload_states(self, optimizer: torch.optim.Optimizer) -> None:
+        self._move(optimizer, is_parked=False)
+        self._must_move = False
 
     def read_groups(self, optimizer: torch.optim.Optimizer, numbers: Iterable[int]) -> Options:
         groups = {number: completed(optimizer.param_groups[number], optimizer.defaults) for number in numbers}
@@ -130,7 +147,6 @@ class Stepper:
         state: State,
         demands_of: Callable[[Sequence[Tensor], Sequence[Tensor]], Demands],
     ) -> None:
-        self.placement.claim()
         captures = is_capturing()
         took_part, plan = self._plans.get(key, (None, None))
         grads = list(map(grad_of, plan.params)) if plan and took_part == taking_part else None
@@ -166,6 +182,16 @@ class Stepper:
         scalars = [batch.scalars(own_entries, options, clip, self.backends) for batch, _, own_entries in parts]
         for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
             batch.run(own_grads, own_entries, own_scalars, self.placement)
+
+    @torch.no_grad()
+    @signals_deferred()
+    def _move(self, optimizer: torch.optim.Optimizer, is_parked: bool) -> None:
+        options = self.read_groups(optimizer, range(len(optimizer.param_groups)))
+        self._device_path.evict()
+        self._plans, self._must_move = {}, True  # plans hold the backends' tables
+        self.placement.park(is_parked)
+        self.table.keep_only({member.param for member in members(optimizer.param_groups)})
+        self.table.move(members(optimizer.param_groups), options, optimizer.state)
 
     def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
         if is_under_deepspeed():

@@ -66,6 +66,10 @@ class GradientNorm:
             norm.copy_(all_reduce(norm, self._process_group, device_of(self._process_group)))
         return norm.sqrt_()
 
+    def evict(self) -> None:
+        self.hand_over()
+        self._on_device.clear()
+
     def hand_over(self) -> object:
         """Returns the tables that the last call used, and never touches them again."""
         used, self._sums = self._sums, RepeatedSums(self._backends, finite_only=False)

@@ -26,6 +26,7 @@ class Meter:
     limit: int = 2**33
     allocated: int = 0
     peak: int = 0
+    failures: int = 0
     uploaded: int = 0
     downloaded: int = 0
     can_pin: bool = True
@@ -47,6 +48,7 @@ class Block:
             _host_empty(0, dtype=torch.uint8).set_(values.untyped_storage()),
         )
         if METER.allocated + size > METER.limit:
+            METER.failures += 1
             raise torch.OutOfMemoryError("the simulated device is out of memory")
         METER.allocated += size
         METER.peak = max(METER.peak, METER.allocated)
@@ -213,6 +215,12 @@ MODULE = types.SimpleNamespace(
     memory_allocated=lambda device=None: METER.allocated,
     memory_reserved=lambda device=None: METER.allocated,
     max_memory_allocated=lambda device=None: METER.peak,
+    memory_stats=lambda device=None: {
+        "allocated_bytes.all.current": METER.allocated,
+        "allocated_bytes.all.peak": METER.peak,
+        "num_ooms": METER.failures,
+    },
+    empty_cache=lambda: None,
     reset_peak_memory_stats=lambda device=None: setattr(METER, "peak", METER.allocated),
     is_available=lambda: True,
     is_initialized=lambda: True,
