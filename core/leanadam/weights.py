@@ -15,6 +15,7 @@ from leanadam.tensors.floats import (
     bf16_from_bits,
     bf16_to_bits,
     from_bits,
+    low_bits,
     round_to_bf16,
     tamed_bits,
     to_bits,
@@ -93,7 +94,8 @@ class Remainder(WeightMode):
     def store(self, values: Tensor, weights: Tensor, stored: Mapping[str, Tensor], noise: Noise) -> None:
         bits = self._rounded(values, noise)
         weights.copy_(bf16_from_bits(bits + 0x8000))
-        self._remainder(stored).copy_(bits >> self._dropped)
+        remainder = self._remainder(stored)
+        remainder.copy_(low_bits(bits >> self._dropped, remainder.dtype))
 
     def keep_rest(self, values: Tensor, weights: Tensor, stored: Mapping[str, Tensor], noise: Noise) -> None:
         rest = (self._rounded(values, noise) - bf16_to_bits(weights)).clamp(-0x8000, 0x7FFF)

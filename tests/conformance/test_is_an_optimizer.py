@@ -197,8 +197,9 @@ def test_the_norm_is_taken_again_if_the_gradients_changed_after_clip_grad_norm(i
     assert_same(params, params_of(train(expected, 1)))
 
 
-def test_torch_compile_breaks_its_graph_at_the_step_and_never_traces_the_update():
-    compiled, plain = leanadam.AdamW8bit(make_params()), leanadam.AdamW8bit(make_params())
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_torch_compile_breaks_its_graph_at_the_step_and_never_traces_the_update(backend):
+    compiled, plain = (leanadam.AdamW8bit(make_params(), backend=backend) for _ in range(2))
     graphs = []
 
     def recording(graph, _):
@@ -222,6 +223,9 @@ def test_torch_compile_breaks_its_graph_at_the_step_and_never_traces_the_update(
         run(torch.ones(3))
         train(plain, 1, first=step)
         counts.append(len(graphs))
+    give_gradients(params_of(compiled), 4)
+    torch.compile(compiled.step, backend=recording)()
+    train(plain, 1, first=4)
     assert [calls for calls in graphs if calls] == [["sin"], ["cos"]]
     assert counts[-1] == counts[1], "a new rate or step count compiled again"
     assert_same(snapshot(compiled), snapshot(plain))

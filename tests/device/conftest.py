@@ -64,6 +64,6 @@ def simulator(monkeypatch):
     """For what only the simulation can show."""
     if not SIMULATED:
         pytest.skip("needs the simulated accelerator")
-    for setting in ("limit", "can_pin", "largest_registration"):
+    for setting in ("limit", "can_pin", "is_strict", "largest_registration"):
         monkeypatch.setattr(accelerator.METER, setting, getattr(accelerator.METER, setting))
     return accelerator

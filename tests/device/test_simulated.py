@@ -2,9 +2,7 @@
 
 import functools
 import gc
-import itertools
 import re
-import sys
 import types
 
 import pytest
@@ -260,32 +258,3 @@ def test_a_sharded_checkpoint_of_offloaded_state_stays_on_the_host(device, simul
         assert simulator.METER.uploaded == before
     finally:
         dist.destroy_process_group()
-
-
-def apply_adam_w(power1, power2, lr, decay, beta1, beta2, eps, grad, largest, amsgrad, maximize, *, out):
-    """Stands in for torch_npu's operator, by the formula in its documentation."""
-    assert (largest, amsgrad, maximize) == (None, False, False)
-    assert {each.dtype for each in (grad, *out)} == {torch.float32}
-    weights, exp_avg, exp_avg_sq = out
-    exp_avg.copy_(beta1 * exp_avg + (1 - beta1) * grad)
-    exp_avg_sq.copy_(beta2 * exp_avg_sq + (1 - beta2) * grad * grad)
-    step = exp_avg / (1 - power1 * beta1) / ((exp_avg_sq / (1 - power2 * beta2)).sqrt() + eps)
-    weights.copy_(weights - lr * step - lr * decay * weights)
-
-
-@pytest.mark.parametrize("factory", [leanadam.AdamW, leanadam.Adam, leanadam.AdamWScale, leanadam.AdamWSwap])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fp32_state_on_ascend_goes_through_the_fused_operator(device, monkeypatch, factory, dtype):
-    for extra in ({}, {"max_grad_norm": 0.1, "maximize": True, "eps": 1e-4}, {"amsgrad": True}):
-        calls = itertools.count()
-        stand_in = types.SimpleNamespace(
-            npu_apply_adam_w=lambda *a, out, calls=calls: (next(calls), apply_adam_w(*a, out=out))
-        )
-        monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
-        options = {"lr": 0.1, "weight_decay": 0.5, "state": "fp32", "weights": "exact", **extra}
-        runs = [
-            train_late(factory(params_on(device, dtype, [(70, 90)]), backend=each, **options), 3)
-            for each in ("auto", "torch")
-        ]
-        torch.testing.assert_close(*(snapshot(run)["weights"] for run in runs))
-        assert next(calls) == (0 if "amsgrad" in extra else 3)

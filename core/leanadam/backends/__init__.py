@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from leanadam.backends.ascend import AscendBackend
+from leanadam.backends.ascend import AscendBackend, InPlaceAscendBackend, is_fused
 from leanadam.backends.base import Backend, Launch, Scalars, Work
 from leanadam.backends.native import DTYPES, NativeBackend
+from leanadam.backends.probe import check_step
 from leanadam.backends.reference import TorchBackend
+from leanadam.backends.scratch import MOST_SCRATCH
 from leanadam.formats.coding import Coding
 from leanadam.rules import Rule
 
 if TYPE_CHECKING:
     from leanadam.backends.triton import TritonBackend
 
-_KERNEL_FOR = {"cpu": "native", "cuda": "triton"}  # ROCm's devices are "cuda" too
+_KERNEL_FOR = {"cpu": "native", "cuda": "triton", "xpu": "triton"}  # ROCm's devices are "cuda" too
 _REMEDIES = {
     "native": "Install a C++ compiler (GCC or Clang), then reinstall leanadam with pip's --no-cache-dir",
     "triton": "Install the Triton that your torch asks for, and a C compiler and Python's headers for its launcher",
@@ -31,9 +33,9 @@ _REMEDIES = {
 class Backends:
     """One optimizer's backends."""
 
-    def __init__(self, requested: str, cpu_threads: int | None) -> None:
-        self._requested = requested
-        self._torch = TorchBackend()
+    def __init__(self, requested: str, cpu_threads: int | None, scratch_budget: int = MOST_SCRATCH) -> None:
+        self._requested, self._scratch_budget = requested, scratch_budget
+        self.portable = TorchBackend(scratch_budget)
         self._native: NativeBackend | None = None
         self._triton: TritonBackend | None = None
         self.failures: dict[str, str] = {}
@@ -55,23 +57,39 @@ class Backends:
         grad_dtype: torch.dtype,
         subclass: bool = False,
     ) -> Backend:
-        """The backend that updates a parameter on `device`. Raises if the forced one can't."""
-        if self._requested == "torch":
-            return self._torch
-        name = self._kernel_name(device)
-        if obstacle := self._obstacle(name, device, dtype, subclass):
-            if self._requested != "auto":
-                raise RuntimeError(f"backend='{name}' can't update {obstacle}: use backend='auto'")
-            return self._ascend if device.type == "npu" and dtype != torch.float64 else self._torch
-        grad_dtype = grad_dtype if grad_dtype in DTYPES else torch.float32
-        return self._kernel(name, lambda triton: triton.rehearse_step(device, rule, coding, dtype, grad_dtype))
+        """The backend that updates a parameter on `device`. Raises if the forced one can't, or the probe fails."""
+        name, grad_dtype = self._kernel_name(device), grad_dtype if grad_dtype in DTYPES else torch.float32
+        step = device, rule, coding, dtype, grad_dtype
+
+        def rehearse(triton: TritonBackend) -> None:
+            triton.rehearse_step(*step)
+            check_step(triton, *step)
+
+        backend: Backend = self.portable
+        if name == "torch":
+            if self._requested == "auto" and device.type == "npu" and is_fused(rule, coding):
+                backend = self._ascend.get(dtype, backend)
+        elif not (obstacle := self._obstacle(name, device, dtype, subclass)):
+            backend = self._kernel(name, device, rehearse)
+        elif self._requested != "auto":
+            raise RuntimeError(f"backend='{name}' can't update {obstacle}: use backend='auto'")
+        try:
+            check_step(backend, *step)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # also of an operator that the device lacks
+            raise RuntimeError(
+                f"state='{coding.format.name}' with {dtype} weights doesn't work on {device.type} ({error}). "
+                "Use placement='cpu', which updates on the host, or another state format"
+            ) from error
+        return backend
 
     def for_sums(self, device: torch.device, dtype: torch.dtype) -> Backend:
         """The fastest of the allowed backends that can read such a plain tensor."""
         name = self._kernel_name(device)
         if self._obstacle(name, device, dtype, subclass=False):
-            return self._torch
-        return self._kernel(name, lambda triton: triton.rehearse_sums(device, dtype))
+            return self.portable
+        return self._kernel(name, device, lambda triton: triton.rehearse_sums(device, dtype))
 
     def reason(self, device: torch.device) -> str:
         """For the choice that has been made for `device`."""
@@ -86,9 +104,11 @@ class Backends:
             )
         return "its kernel compiles and runs there" if name == "triton" else f"leanadam has no kernel for {device.type}"
 
-    def _kernel(self, name: str, rehearse: Callable[[TritonBackend], None]) -> Backend:
+    def _kernel(self, name: str, device: torch.device, rehearse: Callable[[TritonBackend], None]) -> Backend:
         if name == "triton" and (triton := self._load_triton()):
             try:
+                if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
+                    triton.takes_device_scalars = False  # which are fp64
                 rehearse(triton)
             except torch.OutOfMemoryError:
                 raise
@@ -96,7 +116,7 @@ class Backends:
                 self._fail("triton", error)
         if name in self.failures:
             _warn_once(f"{self.failures[name]}, so steps run on the much slower 'torch' backend. {_REMEDIES[name]}.")
-        return (self._native if name == "native" else self._triton) or self._torch
+        return (self._native if name == "native" else self._triton) or self.portable
 
     def _kernel_name(self, device: torch.device) -> str:
         return _KERNEL_FOR.get(device.type, "torch") if self._requested == "auto" else self._requested
@@ -129,14 +149,16 @@ class Backends:
             self._triton = None
 
     @functools.cached_property
-    def _ascend(self) -> Backend:
+    def _ascend(self) -> dict[torch.dtype, Backend]:
+        """By the weights' dtype."""
         try:
-            return AscendBackend()
+            narrow, wide = AscendBackend(self._scratch_budget), InPlaceAscendBackend(self._scratch_budget)
         except (ImportError, AttributeError) as error:
             _warn_once(
                 f"torch_npu's fused AdamW is not available ({error}), so fp32 state gets the slower 'torch' backend."
             )
-            return self._torch
+            return {}
+        return {torch.bfloat16: narrow, torch.float16: narrow, torch.float32: wide}
 
 
 @functools.cache

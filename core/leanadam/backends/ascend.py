@@ -10,43 +10,60 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from leanadam.backends.base import Scalars, Work
 from leanadam.backends.reference import TorchBackend
 from leanadam.formats import FP32
 from leanadam.formats.buffers import AdamPair
 from leanadam.formats.coding import Coding
 from leanadam.rules import Rule
-from leanadam.tensors.layout import TILE
+
+
+def is_fused(rule: Rule, coding: Coding) -> bool:
+    return rule.kernel == "adam" and coding.format is FP32 and coding.buffers == (AdamPair(),)
 
 
 class AscendBackend(TorchBackend):
-    """Raises ImportError without torch_npu, which must not be imported before an `npu` tensor has been seen."""
+    """For 16-bit weights. Rounding them can still run out of memory, so the operator gets copies of the moments.
+
+    Raises ImportError without torch_npu, which must not be imported before an `npu` tensor has been seen.
+    """
 
     name = "torch, with torch_npu's fused op for fp32 state"
 
-    def __init__(self) -> None:
-        self._apply_adam_w = importlib.import_module("torch_npu").npu_apply_adam_w
-
-    def most_elements(self, coding: Coding, device: torch.device) -> int | None:
-        return 4 * TILE if _is_fused(coding) else super().most_elements(coding, device)
+    def __init__(self, scratch_budget: int) -> None:
+        super().__init__(scratch_budget)
+        self._operator = importlib.import_module("torch_npu").npu_apply_adam_w
 
     def _update(
-        self, rule: Rule, coding: Coding, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any
+        self, rule: Rule, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        if not _is_fused(coding) or c.step_size == 0:
-            return super()._update(rule, coding, weights, grad, moments, c)
-        if c.grad_scale != 1:
-            grad = grad * c.grad_scale
+        if c.step_size == 0:
+            return super()._update(rule, weights, grad, moments, c)
+        moments = [moment.clone() for moment in moments]
+        self._update_in_place(weights, grad, moments, c)
+        return weights, moments
+
+    def _update_in_place(self, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any) -> None:
+        grad = grad.float() if c.grad_scale == 1 else grad.float() * c.grad_scale
         if c.l2:
             grad = grad + weights * c.l2
-        outputs, decay_rate = tuple(each.clone() for each in (weights, *moments)), (1 - c.decay) / c.step_size
-        self._apply_adam_w(
+        decay_rate, outputs = (1 - c.decay) / c.step_size, (weights, *moments)
+        self._operator(
             0.0, 0.0, c.step_size, decay_rate, c.beta1, c.beta2, c.eps, grad, None, False, False, out=outputs
         )
-        return outputs[0], outputs[1:]
 
 
-def _is_fused(coding: Coding) -> bool:
-    return coding.format is FP32 and coding.buffers == (AdamPair(),)
+class InPlaceAscendBackend(AscendBackend):
+    """For fp32 weights. A launch writes by one call of the operator, and so needs no copies to be atomic."""
+
+    takes_batches = False
+
+    def _launch(self, rule: Rule, works: Sequence[Work], scalars: Scalars) -> None:
+        ((weights, grad, state, row),) = works
+        c = rule.Scalars(*scalars.rows[row][0])
+        if c.step_size == 0:
+            super()._launch(rule, works, scalars)
+        else:
+            self._update_in_place(weights, grad, [state.tensors[name] for name in state.coding.names], c)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
@@ -29,6 +30,12 @@ class Work(NamedTuple):
         """Views of what is contiguous, and copies of what isn't. `state` is the tile's, if that is elsewhere."""
         weights, grad = (read_range(tensor, tile.start, tile.stop) for tensor in (self.weights, self.grad))
         return Work(weights, grad, state or self.state.cut(tile), self.row)
+
+
+def overlap(works: Sequence[Work]) -> bool:
+    """Whether any share memory. They then take turns."""
+    spans = sorted((work.weights.data_ptr(), work.weights.nbytes) for work in works)
+    return any(start + size > following for (start, size), (following, _) in pairwise(spans))
 
 
 class Scalars:
@@ -70,10 +77,16 @@ class Backend(Protocol):
     def name(self) -> str: ...
 
     def most_elements(self, coding: Coding, device: torch.device) -> int | None:
-        """Of such state in one launch, which bounds the backend's scratch. `None` if it needs no scratch."""
+        """Of such state in one launch, which bounds the backend's scratch. `None` if it needs no scratch.
+
+        A row's short last block counts as whole. The answer may change between steps, with the memory that is free.
+        """
 
     def prepare(self, rule: Rule, works: Sequence[Work]) -> Launch:
-        """Works out what will be the same at every step. The works either all have a limit, or none has."""
+        """Works out what will be the same at every step. The works either all have a limit, or none has.
+
+        Works that have a limit share no memory.
+        """
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         """A row for each tensor: its sum of squares, and how many elements went into it."""

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from leanadam.formats.base import Format
 from leanadam.formats.buffers import AdamPair, Buffer, Buffers
-from leanadam.tensors.floats import from_bits
+from leanadam.tensors.floats import from_bits, low_bits
 from leanadam.tensors.noise import Noise
 from leanadam.tensors.specs import TensorSpec
 
@@ -103,7 +103,7 @@ class BlockFormat(Format):
             own = [_split(by_name[name], tile) for name in buffer.names]
             codes, words = self.codecs[type(buffer)].encode(own, BlockNoise(noise, tile))
             for spec, each in zip(specs, codes, strict=True):
-                tile.tensors[spec.name].view(torch.int16 if spec.width == 2 else torch.uint8).copy_(_join(each, tile))
+                _write_codes(tile.tensors[spec.name], spec, _join(each, tile))
             tile.tensors[scales.name].copy_(words.view(-1))
 
     def limit_outliers(self, moments: Sequence[Tensor], tile: Stored) -> Sequence[Tensor]:
@@ -137,6 +137,12 @@ def read_scales(scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _read_codes(codes: Tensor, spec: TensorSpec) -> Tensor:
     return codes.view(torch.int16).int() & 0xFFFF if spec.width == 2 else codes.int()
+
+
+def _write_codes(target: Tensor, spec: TensorSpec, codes: Tensor) -> None:
+    if spec.width == 2:
+        target, codes = target.view(torch.int16), low_bits(codes, torch.int16)
+    target.copy_(codes)
 
 
 def _split(values: Tensor, tile: Stored) -> Tensor:

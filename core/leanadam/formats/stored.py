@@ -12,6 +12,7 @@ from leanadam.formats.coding import Coding
 from leanadam.tensors.layout import TILE, Layout, Tile
 from leanadam.tensors.noise import Indices, Noise, stream_key, stream_with_key
 from leanadam.tensors.shards import Shard
+from leanadam.tensors.shifts import fast_shifts
 
 
 class Stored(NamedTuple):
@@ -85,7 +86,8 @@ class Stored(NamedTuple):
     def decode(self, step: int) -> list[Tensor]:
         """The moments of a result of `cut`."""
         device = self.rests_on()
-        return self.coding.format.decode(self.map(lambda tensor: tensor.to(device)), self.noise(step))
+        with fast_shifts(device):
+            return self.coding.format.decode(self.map(lambda tensor: tensor.to(device)), self.noise(step))
 
     def moments(self, step: int, start: int, stop: int) -> list[Tensor]:
         """Any range of elements, decoded into new tensors. It need not start or end on a block."""

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from leanadam.backends.scratch import free_bytes
+
 
 class Lane:
     """A stream. Its marks are events."""
@@ -86,9 +88,4 @@ class Device:
         )
 
     def free_bytes(self) -> int | None:
-        """Counts what torch's allocator has cached, since that is as good as free. `None` if there is no telling."""
-        try:
-            cached = self.module.memory_reserved(self.device) - self.module.memory_allocated(self.device)
-            return int(self.module.mem_get_info(self.device)[0] + cached)
-        except (AttributeError, RuntimeError):  # MPS has no such call, and some XPUs refuse it
-            return None
+        return free_bytes(self.device)

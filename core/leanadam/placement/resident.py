@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from leanadam.backends import Work
+from leanadam.backends.scratch import MOST_SCRATCH
 from leanadam.formats.coding import Coding
 from leanadam.formats.stored import Stored
 from leanadam.options.keywords import Settings
@@ -25,6 +26,8 @@ CPU = torch.device("cpu")
 
 class Placement:
     automatic_weights: WeightMode = STOCHASTIC
+    scratch_budget = MOST_SCRATCH
+    """The most device memory that the backend may take during a step."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

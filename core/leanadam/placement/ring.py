@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leanadam.backends.scratch import MOST_SCRATCH
 from leanadam.options.keywords import Settings
 from leanadam.placement.host_memory import ALIGNMENT, aligned
 from leanadam.tensors.layout import Layout, Tile
@@ -18,8 +19,7 @@ DEFAULT_BUFFER_BYTES = 256 * 2**20
 DEPTH = 3
 """One buffer arriving, one being updated and one leaving."""
 
-SCRATCH_BYTES = 32 * 2**20
-"""The share of a budget on the device that is left to the backend."""
+_LEAST_SCRATCH = 32 * 2**20
 
 _WHOLE_VECTORS = 256  # a tile that starts on a multiple of this can be read in wide vectors
 _MOST_PADDING = 12 * ALIGNMENT  # of a piece, which has at most that many tensors
@@ -69,12 +69,17 @@ def buffer_sizes(batches: Sequence[Sequence[Load]]) -> list[int]:
     ]
 
 
+def scratch_share(settings: Settings) -> int:
+    """The part of the budget that is left to the backend."""
+    return min(max((settings["buffer_bytes"] or 0) // 8, _LEAST_SCRATCH), MOST_SCRATCH)
+
+
 def device_capacity(settings: Settings, free: int | None) -> int:
     """Of one buffer on a device that has `free` bytes."""
     budget = settings["buffer_bytes"] or DEFAULT_BUFFER_BYTES
     if free is not None:
         budget = min(budget, int(free * settings["mem_fraction_static"]))
-    return max(max(budget - SCRATCH_BYTES, budget // 2) // DEPTH, 2 * _MOST_PADDING)
+    return max(max(budget - scratch_share(settings), budget // 2) // DEPTH, 2 * _MOST_PADDING)
 
 
 def host_capacity(budget: int | None) -> int:

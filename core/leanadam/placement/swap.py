@@ -13,12 +13,14 @@ from leanadam.options.keywords import Settings
 from leanadam.placement.host_memory import pinned, require_host_memory
 from leanadam.placement.pools import Pool
 from leanadam.placement.resident import Placement, lacking
+from leanadam.placement.ring import scratch_share
 from leanadam.tensors.specs import TensorSpec
 
 
 class Swap(Placement):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        self.scratch_budget = scratch_share(settings)
         self._pool = Pool()
 
     def share_out(self, states: Sequence[Stored], others: Iterable[Stored] = ()) -> list[Stored]:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from leanadam.backends import Backend, Launch, Scalars, Work
+from leanadam.backends.base import overlap
 from leanadam.backends.reference import TorchBackend
+from leanadam.formats.coding import Coding
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
 from leanadam.tensors.layout import TILE, Tile
@@ -52,9 +54,10 @@ class Updater:
         self._prepared: _Prepared | None = None
         self._done: list[tuple[int, int]] = []
         """The row and the size of each work that this step has launched."""
+        self._limits: dict[tuple[Coding, torch.device], int | None] = {}
 
     def begin(self, scalars: Scalars) -> None:
-        self.scalars, self._done = scalars, []
+        self.scalars, self._done, self._limits = scalars, [], {}
 
     def update(self, works: Sequence[Work], repeats: bool = False) -> None:
         """Steps works whose weights and state are on one device. The gradient is there too, or on the host.
@@ -106,15 +109,15 @@ class Updater:
     def _batches(self, works: Sequence[Work]) -> Iterator[list[Work]]:
         """Tiles of the works, as many at a time as the backend takes."""
         batch: list[Work] = []
-        elements = 0
+        filled, takes_several = 0.0, self.backend.takes_batches and not overlap(works)
         for work in works:
             limit = self._limit(work) or work.state.layout.size
             for tile in work.state.tiles(limit):
-                if batch and (elements + tile.size > limit or not self.backend.takes_batches):
+                if batch and (filled + tile.size / limit > 1 or not takes_several):
                     yield batch
-                    batch, elements = [], 0
+                    batch, filled = [], 0.0
                 batch.append(work.cut(tile))
-                elements += tile.size
+                filled += tile.size / limit
         if batch:
             yield batch
 
@@ -133,7 +136,10 @@ class Updater:
                 copy_to_range(whole.weights, start + tile.start, weights)
 
     def _limit(self, work: Work) -> int | None:
-        return self.backend.most_elements(work.state.coding, work.weights.device)
+        """The backend is asked once a step, since it may ask the driver how much memory is free."""
+        if (key := (work.state.coding, work.weights.device)) not in self._limits:
+            self._limits[key] = self.backend.most_elements(*key)
+        return (limit := self._limits[key]) and int(limit / work.state.layout.padding)
 
     def _launch(self, works: Sequence[Work]) -> None:
         self.backend.prepare(self.rule, works)(works, self.scalars)

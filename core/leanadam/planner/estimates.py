@@ -18,7 +18,7 @@ from leanadam.options.settings import read_settings
 from leanadam.planner.models import Model, Weight
 from leanadam.planner.report import Estimate
 from leanadam.rules import RULES, Rule
-from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes
+from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes, scratch_bytes
 from leanadam.step.stepper import Stepper
 from leanadam.tensors.shards import Shard
 
@@ -92,13 +92,14 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
         optimizer_device_bytes=optimizer["device"],
         optimizer_host_bytes=job.gpus * optimizer["host"],
         optimizer=job.optimizer,
+        scratch_bytes=optimizer["scratch"],
     )
 
 
 def optimizer_bytes(
     weights: tuple[Weight, ...], ranks: int, options: dict[str, str], optimizer: str = "lean_adamw"
 ) -> Counter[str]:
-    """By tier, as the first rank's `memory()` will give them."""
+    """By tier, as the first rank's `memory()` will give them, and the `torch` backend's scratch on the GPU."""
     stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
     storage = read_group(completed({"rule": _rule_of(optimizer).name}, options)).storage
     trained = [weight for weight in weights if weight.trains]
@@ -109,7 +110,9 @@ def optimizer_bytes(
         states[weight] = Stored.empty(coding, shard, _GPU, weight.dtype)
         tiers.update({tier: count * size for tier, size in bytes_by_tier(states[weight], stepper.placement).items()})
     in_order = [states[weight] for weight in trained]
-    tiers.update(forecast_buffer_bytes(stepper, list(_enough_to_fill_buffers(in_order))))
+    enough = list(_enough_to_fill_buffers(in_order))
+    tiers.update(forecast_buffer_bytes(stepper, enough))
+    tiers["scratch"] = scratch_bytes(stepper, enough) if stepper.placement.updates_on(_GPU) == _GPU else 0
     tiers["host"] += stepper.gradients.forecast_bytes(in_order)
     return tiers
 

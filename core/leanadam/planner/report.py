@@ -25,6 +25,8 @@ class Estimate:
     optimizer_host_bytes: int
     optimizer: str = "lean_adamw"
     """A name from `leanadam.VARIANTS`."""
+    scratch_bytes: int = 0
+    """The most that a step adds on the `torch` backend. No total has it, since it shrinks with the free memory."""
 
     def lines(self) -> dict[str, str]:
         """What to paste, by framework."""
@@ -70,6 +72,7 @@ class PlanReport:
             f"{readable_size(first.estimated_activation_bytes)} (an estimate, for {self.batch_size} x "
             f"{self.sequence_length} tokens {'with' if self.activation_checkpointing else 'without'} checkpointing).",
             "The totals allow 1 GB of GPU and 4 GB of RAM for each process's runtime.",
+            f"On Ascend and Apple's GPUs a step also borrows up to {readable_size(first.scratch_bytes)}, if free.",
             "",
             "fits     GPU     RAM    disk  (GB)",
         ]

@@ -14,15 +14,17 @@ from leanadam.formats.stored import Stored
 from leanadam.state.source import Source
 from leanadam.tensors.layout import TILE, Layout, Tile
 from leanadam.tensors.ranges import read_range
+from leanadam.tensors.shifts import fast_shifts
 from leanadam.tensors.specs import TensorSpec, block_numbers
 from leanadam.tensors.subclasses import plain
 
 
 def convert(source: Source, target: Stored, weights: Tensor) -> None:
     """Fills `target`, which may share tensors with `source`. What needs no re-encoding is copied bit for bit."""
-    if source.names:
-        _convert_moments(source, target)
-    _convert_extra_bits(source, target, weights)
+    with fast_shifts(target.device):
+        if source.names:
+            _convert_moments(source, target)
+        _convert_extra_bits(source, target, weights)
 
 
 def decode_into(outputs: Mapping[str, Tensor], source: Source) -> None:

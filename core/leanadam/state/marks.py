@@ -15,6 +15,7 @@ from leanadam.formats.stored import Stored
 from leanadam.options.checks import integer
 from leanadam.rules import Rule
 from leanadam.state.values import START_AFRESH, UnreadableError, local_part, read_tensor
+from leanadam.tensors.shifts import fast_shifts
 from leanadam.tensors.specs import TensorSpec
 from leanadam.weights import WEIGHT_MODES_BY_ID
 
@@ -73,5 +74,7 @@ def read_values(entry: Mapping[str, Any], specs: Iterable[TensorSpec], empty: St
 
 def refuse_damage(stored: Stored) -> None:
     for tile in stored.tiles(2**24):  # only a sliver of each is read, and each costs a wait for the device
-        if damage := stored.coding.format.damage(stored.cut(tile)):
+        with fast_shifts(stored.device):
+            damage = stored.coding.format.damage(stored.cut(tile))
+        if damage:
             raise UnreadableError(damage)

@@ -12,11 +12,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from leanadam.tensors.layout import TILE
+from leanadam.tensors.ranges import read_range
 from leanadam.tensors.shards import local, sum_over_shards
 from leanadam.tensors.subclasses import plain
 
 _PATTERNS = {2: torch.int16, 4: torch.int32}
+_SUMMED = 2**20  # elements at a time
 
 
 def new_streams(
@@ -36,12 +37,16 @@ def new_streams(
 
 
 def _sum_of_patterns(param: Tensor) -> Tensor | int:
-    """It wraps, and so needs no wider copy. Nothing about an fp64 parameter is rounded at random."""
+    """Nothing about an fp64 parameter is rounded at random."""
     dtype = _PATTERNS.get(param.itemsize)
-    return plain(local(param.detach())).view(dtype).sum(dtype=dtype) if dtype else 0
+    return _wrapping_sum(plain(local(param.detach())).view(dtype)) if dtype else 0
 
 
 def _sum_of_bytes(tensor: Tensor) -> int:
-    return int(
-        sum(part.sum(dtype=torch.int32) % 2**16 for part in tensor.reshape(-1).view(torch.uint8).split(4 * TILE))
-    )
+    return int(_wrapping_sum(tensor.reshape(-1).view(torch.uint8))) % 2**16
+
+
+def _wrapping_sum(values: Tensor) -> Tensor | int:
+    """In int32, the narrowest that Ascend's vector cores add. A sum may widen all its input first, so it gets parts."""
+    ranges = ((start, min(start + _SUMMED, values.numel())) for start in range(0, values.numel(), _SUMMED))
+    return sum(read_range(values, *each).sum(dtype=torch.int32) for each in ranges)

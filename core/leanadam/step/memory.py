@@ -52,6 +52,8 @@ class MemoryReport:
     """The buffers that offloaded steps reuse. The totals include them."""
     gradient_bytes: int = 0
     """The host memory of `gradients="offload"`, which they include too."""
+    scratch_bytes: int = 0
+    """The most that the `torch` backend takes for the length of a step, on the device that updates. No total has it."""
 
     @property
     def state_bytes(self) -> int:
@@ -90,6 +92,8 @@ class MemoryReport:
             lines.append(f"  buffers: {readable_size(buffers)}")
         if self.gradient_bytes:
             lines.append(f"  sums of gradients: {readable_size(self.gradient_bytes)}")
+        if self.scratch_bytes:
+            lines.append(f"  scratch during a step: at most {readable_size(self.scratch_bytes)}")
         return "\n".join(lines)
 
 
@@ -116,6 +120,18 @@ def forecast_buffer_bytes(stepper: Stepper, states: Sequence[Stored]) -> Counter
     return sizes
 
 
+def scratch_bytes(stepper: Stepper, states: Sequence[Stored]) -> int:
+    """If the `torch` backend steps these. Of several devices, on the one that needs the most."""
+    by_device = defaultdict(list)
+    for state in states:
+        device = stepper.placement.updates_on(state.device)
+        by_device[device].append(state._replace(device=device))
+    steps = (
+        [[each] for own in by_device.values() for each in own] if stepper.gradients.steps_early else by_device.values()
+    )
+    return max(map(stepper.backends.portable.scratch_bytes, steps), default=0)
+
+
 def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
     """Of the state that exists, or if none does a forecast for the trainable parameters."""
     sources = [(each, stepper.table.read(each, state[each.param])) for each in members(groups) if state.get(each.param)]
@@ -130,7 +146,9 @@ def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
     buffers = stepper.placement.buffer_bytes() if is_allocated else forecast_buffer_bytes(stepper, states)
     gradients = stepper.gradients.nbytes() if is_allocated else stepper.gradients.forecast_bytes(states)
     tensors = tuple(_report_tensor(member, each, stepper) for (member, _), each in zip(sources, states, strict=True))
-    return MemoryReport(tensors, is_allocated, buffers.get("device", 0), buffers.get("host", 0), gradients)
+    portable = [each for each, tensor in zip(states, tensors, strict=True) if tensor.backend.startswith("torch")]
+    scratch = scratch_bytes(stepper, portable)
+    return MemoryReport(tensors, is_allocated, buffers.get("device", 0), buffers.get("host", 0), gradients, scratch)
 
 
 def _report_tensor(member: Member, state: Stored, stepper: Stepper) -> TensorReport:

@@ -34,8 +34,8 @@ class Stepper:
 
     def __init__(self, settings: Settings, read_saved: ReadSaved, zero: ZeroWrapper | None = None) -> None:
         self.settings, self.zero = settings, zero
-        self.backends = Backends(settings["backend"], settings["cpu_threads"])
         self.placement = PLACEMENTS[settings["placement"]](settings)
+        self.backends = Backends(settings["backend"], settings["cpu_threads"], self.placement.scratch_budget)
         self.table = StateTable(self.placement, read_saved, zero)
         process_group = settings["process_group"] or (zero and zero.process_group)
         self.clipping = Clipping(settings["max_grad_norm"], process_group, self.backends)

@@ -31,6 +31,12 @@ def bf16_from_bits(bits: Tensor) -> Tensor:
     return (bits >> 16).short().view(torch.bfloat16)
 
 
+def low_bits(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a cast of int32 to a narrower integer would keep, still as int32. On Ascend such a cast need not wrap."""
+    mask, least = (1 << 8 * dtype.itemsize) - 1, torch.iinfo(dtype).min
+    return ((values & mask) ^ -least) + least if least else values & mask
+
+
 def tamed_bits(values: Tensor) -> Tensor:
     """Bit patterns with every NaN replaced by one that survives an addition to its lower half."""
     return to_bits(values).masked_fill(values.isnan(), 0x7FC00000)

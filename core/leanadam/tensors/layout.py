@@ -57,6 +57,12 @@ class Layout:
     def blocks_per_row(self) -> int:
         return ceil_div(self.columns, self.block_size)
 
+    @cached_property
+    def padding(self) -> float:
+        """How many times larger it would be if each row's short last block were whole."""
+        is_ragged = self.by_row and self.columns > self.block_size
+        return self.blocks_per_row * self.block_size / self.columns if is_ragged else 1.0
+
     @property
     def blocks_shape(self) -> tuple[int, ...]:
         if self.block_size == 1:

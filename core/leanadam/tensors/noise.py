@@ -8,10 +8,16 @@ that the mean and the variance of rounding errors depend on, and a kernel pays o
 
 from __future__ import annotations
 
+import copy
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from leanadam.tensors.layout import ceil_div
+from leanadam.tensors.ranges import joined
 
 RUN = 256
 
@@ -35,8 +41,11 @@ def _fold(value: _Word, shift: int) -> _Word:
 
 def _absorb(key: int, value: _Word) -> _Word:
     """One SplitMix64 output, in two's complement so that it serves Python integers and int64 tensors alike."""
-    mixed = _wrap((value + 1) * _GOLDEN + key)
-    mixed = _wrap(_fold(mixed, 30) * _FIRST_MIXER)
+    return _mix(_wrap((value + 1) * _GOLDEN + key))
+
+
+def _mix(value: _Word) -> _Word:
+    mixed = _wrap(_fold(value, 30) * _FIRST_MIXER)
     mixed = _wrap(_fold(mixed, 27) * _SECOND_MIXER)
     return _fold(mixed, 31)
 
@@ -76,30 +85,51 @@ class Noise:
     """The random bits of some elements at one step."""
 
     def __init__(self, seed: int, stream: int, step: int, indices: Indices, device: torch.device) -> None:
-        self._key = stream_key(seed, stream, step)
-        self._indices, self._device = indices, device
+        self._parts, self._device = [(stream_key(seed, stream, step), indices)], device
+
+    @staticmethod
+    def joined(noises: Sequence[Noise]) -> Noise:
+        """The bits of all of these, end to end. If there are several, none may have a gap."""
+        whole = copy.copy(noises[0])
+        whole._parts = [part for noise in noises for part in noise._parts]
+        return whole
 
     def for_weight(self) -> Tensor:
-        return self._draw(use=0, bits=16)
+        return self._draw(use=0) & 0xFFFF
 
     def for_exp_avg(self) -> Tensor:
-        return self._draw(use=1, bits=24)
+        return self._draw(use=1) & 0xFFFFFF
 
     def for_exp_avg_sq(self) -> Tensor:
-        return self._draw(use=2, bits=23)
+        return self._draw(use=2) & 0x7FFFFF
 
-    def _draw(self, use: int, bits: int) -> Tensor:
-        first, rows, columns, gap = self._indices
-        if gap:
-            starts = first + torch.arange(rows, device=self._device).unsqueeze(1) * (columns + gap)
-            indices = (starts + torch.arange(columns, device=self._device)).view(-1)
-            words = self._words(use, indices >> 8, (indices & (RUN - 1)).int())
-        else:
-            runs = torch.arange(first // RUN, -(-(first + rows * columns) // RUN), device=self._device)
-            words = self._words(use, runs.unsqueeze(1), torch.arange(RUN, dtype=torch.int32, device=self._device))
-            words = words.view(-1)[first % RUN :][: rows * columns]
-        return words & ((1 << bits) - 1)
+    def _draw(self, use: int) -> Tensor:
+        key, (first, rows, columns, gap) = self._parts[0]
+        if not gap:
+            return self._draw_ranges(use)
+        # A row is cut into stretches as long as a run. Each stretch starts in one run, and may end in the next.
+        starts = first + torch.arange(rows, device=self._device).view(-1, 1, 1) * (columns + gap)
+        runs = (starts >> 8) + torch.arange(ceil_div(columns, RUN) + 1, device=self._device).unsqueeze(1)
+        places = (starts & (RUN - 1)).int() + torch.arange(min(columns, RUN), dtype=torch.int32, device=self._device)
+        lines = _lines(_absorb(_absorb(key, use), runs))
+        offsets, slopes = (torch.where(places < RUN, each[:, :-1], each[:, 1:]) for each in lines)
+        return offsets.add_(slopes.mul_(places & (RUN - 1))).view(rows, -1)[:, :columns].reshape(-1)
 
-    def _words(self, use: int, runs: Tensor, places: Tensor) -> Tensor:
-        hashes = _absorb(_absorb(self._key, use), runs)
-        return (hashes & 0xFFFFFF).int() + places * ((hashes >> 32) & 0xFFFFFF).int()
+    def _draw_ranges(self, use: int) -> Tensor:
+        """Draws whole runs, and cuts each part's elements out of them."""
+        spans = [(first % RUN, rows * columns) for _, (first, rows, columns, _) in self._parts]
+        counts = [ceil_div(skipped + size, RUN) for skipped, size in spans]
+        strides = torch.arange(max(counts), device=self._device) * _GOLDEN
+        origins = [_signed((each.first // RUN + 1) * _GOLDEN + _absorb(key, use)) for key, each in self._parts]
+        hashes = _mix(joined([strides[:count] + origin for count, origin in zip(counts, origins, strict=True)]))
+        offsets, slopes = _lines(hashes.unsqueeze(1))
+        words = (offsets + torch.arange(RUN, dtype=torch.int32, device=self._device) * slopes).view(-1)
+        if len(words) == sum(size for _, size in spans):
+            return words
+        starts = itertools.accumulate((count * RUN for count in counts), initial=0)
+        return joined([words.narrow(0, start + skip, size) for start, (skip, size) in zip(starts, spans, strict=False)])
+
+
+def _lines(hashes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each run's offset and slope."""
+    return (hashes & 0xFFFFFF).int(), ((hashes >> 32) & 0xFFFFFF).int()

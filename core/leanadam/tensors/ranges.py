@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,10 +12,15 @@ from torch import Tensor
 def read_range(tensor: Tensor, start: int, stop: int) -> Tensor:
     """A flat view if the tensor is contiguous, else a copy."""
     if tensor.is_contiguous():
-        return tensor.view(-1)[start:stop]
+        return tensor.view(-1) if stop - start == tensor.numel() else tensor.view(-1)[start:stop]
     flat = torch.empty(stop - start, dtype=tensor.dtype, device=tensor.device)
     copy_from_range(flat, tensor, start)
     return flat
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """End to end. A single part is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def copy_from_range(flat: Tensor, tensor: Tensor, start: int, non_blocking: bool = False) -> None:

@@ -3,6 +3,7 @@
 Tensors keep their values in host memory that nothing else can reach. Every operation is queued on the current stream.
 Device memory has a limit and counters, and is poisoned when it is allocated and when it is freed, at the point in its
 own stream where a caching allocator could have given it to someone else. Operations that Ascend lacks raise.
+A cast to a narrower integer saturates, since Ascend doesn't promise that it wraps.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from support.simulated.operators import refuse_unchecked
 from support.simulated.streams import TIMELINE, Stream, on_stream
 
 aten = torch.ops.aten
@@ -32,6 +34,8 @@ class Meter:
     can_pin: bool = True
     largest_registration: int = 2**35
     is_ascend: bool = True
+    is_strict: bool = False
+    """Whether to refuse every operator but those in operators.py. Models and other libraries need more."""
     pinned: dict = dataclasses.field(default_factory=dict)
     """Sizes by address."""
 
@@ -106,6 +110,8 @@ class DeviceTensor(torch.Tensor):
             return tree_map_only(
                 torch.Tensor, lambda view: DeviceTensor(view, args[0].block), op(*_values(args), **kwargs)
             )
+        if METER.is_strict:
+            refuse_unchecked(op, _values(args), kwargs)
         if "device" in kwargs:
             if kwargs["device"] is not None and kwargs["device"].type != "npu":
                 return op(*_values(args), **kwargs)  # a factory that only takes the shape
@@ -146,7 +152,13 @@ def _compute(op, args, kwargs):
     return results
 
 
-_BLOCKING = {aten._local_scalar_dense.default, aten.equal.default, aten.index.Tensor, aten.nonzero.default}
+_BLOCKING = {
+    aten._local_scalar_dense.default,
+    aten.equal.default,
+    aten.index.Tensor,
+    aten.masked_select.default,
+    aten.nonzero.default,
+}
 _MISSING = {aten.frexp, aten.ldexp, aten.copysign, aten.record_stream}
 _SHIFTS = {aten.__lshift__, aten.__rshift__, aten.bitwise_left_shift, aten.bitwise_right_shift}
 
@@ -156,7 +168,7 @@ def _refuse_what_ascend_lacks(op, args):
     gathers_bytes = (
         kind in (aten.index, aten.gather, aten.index_select, aten.masked_select) and args[0].dtype == torch.uint8
     )
-    if kind in _MISSING or gathers_bytes or (kind in _SHIFTS and getattr(args[1], "dtype", None) == torch.int64):
+    if kind in _MISSING or gathers_bytes or kind in _SHIFTS:
         raise RuntimeError(f"Ascend lacks {op} for these arguments")
 
 
@@ -176,10 +188,15 @@ def _copy(target, source, non_blocking=False):
         source = source if is_pinned(source) else source.clone()  # as a driver stages pageable memory
     # A transfer, unlike a tensor operation, leaves version counters alone when it lands.
     host_target, host_source = (each.data for each in _values((target, source)))
-    TIMELINE.current.submit(kind, lambda: host_target.copy_(host_source))
+    TIMELINE.current.submit(kind, lambda: host_target.copy_(_saturated(host_source, host_target.dtype)))
     if blocks:
         TIMELINE.current.synchronize()
     return target
+
+
+def _saturated(values, dtype):
+    narrows = values.dtype in (torch.int32, torch.int64) and dtype in (torch.uint8, torch.int8, torch.int16)
+    return values.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max) if narrows else values
 
 
 def _empty_with_pinning(*args, pin_memory=False, **kwargs):
@@ -246,6 +263,8 @@ def _factory(op):
 
 
 def _arange(*args, **kwargs):
+    if METER.is_strict:
+        refuse_unchecked(aten.arange.default, args, kwargs)
     values = torch.arange(*args, dtype=kwargs.get("dtype"))
     tensor = DeviceTensor(torch.empty_like(values))
     TIMELINE.current.submit("compute", lambda target=tensor.values: target.copy_(values))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanadam.backends.base import Scalars, Work
+from leanadam.backends.base import Scalars, Work, overlap
 from leanadam.backends.triton.families import Family, Shape, kernel_of, shape_of
 from leanadam.backends.triton.kernels import WIDEST_ACCESS, Kernel, Table, gpu_of, integers, upload
 from leanadam.rules import Rule
@@ -95,12 +94,6 @@ def rehearse(family: Family, device: torch.device) -> None:
     words, skipped = torch.ones(2, dtype=torch.int64, device=device), torch.ones(1, dtype=torch.int32, device=device)
     for aligned in (True, False):
         kernel_of(family, aligned, gpu_of(device).warp_size).run(1, words, words, words.float(), words, skipped)
-
-
-def overlap(works: Sequence[Work]) -> bool:
-    """Whether any share memory. They then take turns."""
-    spans = sorted((work.weights.data_ptr(), work.weights.nbytes) for work in works)
-    return any(start + size > following for (start, size), (following, _) in pairwise(spans))
 
 
 def _misalignments(addresses: Sequence[int]) -> list[int]:

@@ -18,7 +18,7 @@ from leanadam.formats.buffers import AdamPair, Buffers, moment_names
 from leanadam.formats.dense import rounded_to_bf16
 from leanadam.formats.lossless import codec
 from leanadam.formats.lossless.pages import PAGE, PagesSpec, page_sizes
-from leanadam.tensors.floats import bf16_to_bits, from_bits, to_bits
+from leanadam.tensors.floats import bf16_to_bits, from_bits, low_bits, to_bits
 from leanadam.tensors.noise import Noise
 from leanadam.tensors.specs import TensorSpec
 
@@ -43,18 +43,18 @@ class Lossless(Format):
 
     def decode(self, tile: Stored, noise: Noise) -> list[Tensor]:
         symbols = {
-            spec.moments[0]: spec.for_each_element(tile.tensors[spec.name], tile.layout).view(-1)
+            spec.moments[0]: spec.for_each_element(tile.tensors[spec.name], tile.layout).view(-1).int()
             for spec in tile.coding.moment_specs
             if spec.per_block
         }
         moments = []
         for name in tile.coding.names:
-            high = symbols[name] if name == "exp_avg_sq" else symbols[name] + symbols["exp_avg_sq"]
+            high = symbols[name] if name == "exp_avg_sq" else (symbols[name] + symbols["exp_avg_sq"]) & 0xFF
             middle = tile.tensors[f"{name}_middle"].int()
             if name == "exp_avg":
-                bits = ((middle & 0x80) << 24) | (high.int() << 23) | ((middle & 0x7F) << 16)
+                bits = ((middle & 0x80) << 24) | (high << 23) | ((middle & 0x7F) << 16)
             else:
-                bits = (high.int() << 24) | (middle << 16)
+                bits = (high << 24) | (middle << 16)
             if self.keeps_low_half:
                 bits |= tile.tensors[f"{name}_low"].view(torch.int16).int() & 0xFFFF
             moments.append(from_bits(bits))
@@ -65,17 +65,17 @@ class Lossless(Format):
             patterns = [to_bits(moment) for moment in moments]
         else:
             patterns = [bf16_to_bits(moment) for moment in rounded_to_bf16(moments, noise)]
-        squares_high = (patterns[1] >> 24).byte()
+        squares_high = patterns[1] >> 24
         for name, bits in zip(tile.coding.names, patterns, strict=True):
             if self.keeps_low_half:
-                tile.tensors[f"{name}_low"].view(torch.int16).copy_(bits)
+                tile.tensors[f"{name}_low"].view(torch.int16).copy_(low_bits(bits, torch.int16))
             if name == "exp_avg":  # its sign is noise too, so it goes with the mantissa
                 high, middle = bits >> 23, ((bits >> 24) & 0x80) | ((bits >> 16) & 0x7F)
             else:
                 high, middle = bits >> 24, bits >> 16
-            tile.tensors[f"{name}_middle"].copy_(middle)
+            tile.tensors[f"{name}_middle"].copy_(middle & 0xFF)
             # The top byte of exp_avg_sq is half its exponent, which is about the exponent of exp_avg.
-            symbols = squares_high if name == "exp_avg_sq" else high.byte() - squares_high
+            symbols = ((high if name == "exp_avg_sq" else high - squares_high) & 0xFF).byte()
             for index, part in enumerate(symbols.split(PAGE)):
                 tile.tensors[f"{name}_high"][index] = codec.pack(part)
 

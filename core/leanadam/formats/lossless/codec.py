@@ -26,20 +26,20 @@ def pack(symbols: Tensor) -> Tensor:
     tops = groups.amax(2)
     top = tops.amax(1, keepdim=True)
     widths = _bit_length(tops - groups.amin(2))
-    widths = widths.masked_fill(widths == 7, 8)
+    widths = widths + (widths == 7)
     offset_width = _bit_length((top - tops).amax(1, keepdim=True))
 
     # A chunk never takes more than its bytes: eight planes hold the distance from anything.
     plain = offset_width + widths.sum(1, keepdim=True) > 8 * _GROUP
-    widths, offset_width = widths.masked_fill(plain, 8), offset_width.masked_fill(plain, 0)
+    widths, offset_width = torch.where(plain, 8, widths), torch.where(plain, 0, offset_width)
     tops = torch.where(plain, top, tops)
 
-    width_planes = _transpose_bits(widths.clamp(max=7)).view(-1, 2, 8)[:, :, :_WIDTH_PLANES]
+    width_planes = _transpose_bits(widths - (widths == 8).byte()).view(-1, 2, 8)[:, :, :_WIDTH_PLANES]
     headers = torch.cat([top, offset_width, width_planes.flatten(1)], dim=1)
     distances = torch.cat([tops.unsqueeze(2) - groups, (top - tops).unsqueeze(1)], dim=1)
     kept = _kept_planes(torch.cat([widths, offset_width], dim=1))
     # Not every accelerator can gather from uint8.
-    return torch.cat([headers.view(-1), _transpose_bits(distances).int()[kept].byte()])
+    return torch.cat([headers.view(-1), _transpose_bits(distances).int().masked_select(kept).byte()])
 
 
 def unpack(page: Tensor, size: int) -> Tensor:
@@ -66,17 +66,17 @@ def _read_headers(page: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
     planes = torch.zeros(chunks, 2, 8, dtype=torch.uint8, device=page.device)
     planes[:, :, :_WIDTH_PLANES] = headers[:, 2:].view(chunks, 2, _WIDTH_PLANES)
     widths = _transpose_bits(planes).view(chunks, _GROUP)
-    widths = torch.cat([widths.masked_fill(widths == 7, 8), headers[:, 1:2]], dim=1)
+    widths = torch.cat([widths + (widths == 7), headers[:, 1:2]], dim=1)
     return headers[:, :1], widths, page[chunks * HEADER_BYTES :]
 
 
 def _bit_length(values: Tensor) -> Tensor:
     powers = torch.tensor([2**bit for bit in range(8)], dtype=torch.uint8, device=values.device)
-    return (values.unsqueeze(-1) >= powers).sum(-1, dtype=torch.uint8)
+    return (values.unsqueeze(-1) >= powers).sum(-1, dtype=torch.int32).byte()
 
 
 def _kept_planes(widths: Tensor) -> Tensor:
-    planes = torch.arange(8, dtype=torch.uint8, device=widths.device).repeat(2)
+    planes = torch.arange(8, dtype=torch.int32, device=widths.device).byte().repeat(2)
     return (planes < widths.unsqueeze(-1)).view(-1)
 
 

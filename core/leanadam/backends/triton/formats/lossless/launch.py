@@ -9,10 +9,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from leanadam.backends.base import Scalars, Work
+from leanadam.backends.base import Scalars, Work, overlap
 from leanadam.backends.triton.formats.lossless import codec
 from leanadam.backends.triton.kernels import Kernel, Table, integers, upload
-from leanadam.backends.triton.launch import DeviceScalars, StepLaunch, overlap
+from leanadam.backends.triton.launch import DeviceScalars, StepLaunch
 from leanadam.formats.lossless.codec import CHUNK, HEADER_BYTES
 from leanadam.formats.lossless.pages import page_sizes
 from leanadam.rules import Rule
