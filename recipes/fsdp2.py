@@ -2,6 +2,8 @@
 
 torchrun --nproc-per-node 2 recipes/fsdp2.py --checkpoint run --steps 40
 torchrun --nproc-per-node 3 recipes/fsdp2.py --checkpoint run --steps 80
+
+With --replicate it does the job of DDP, under which gradients could not be offloaded.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import leanadam
@@ -26,6 +29,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="a text file (default: Python's reference manual)")
     parser.add_argument("--steps", type=int, default=40, help="in all, with those of the checkpoint")
     parser.add_argument("--checkpoint", type=Path, required=True, help="a folder; its latest step is resumed from")
+    parser.add_argument("--replicate", action="store_true", help="keep whole weights, and offload the gradients")
     args = parser.parse_args(argv)
     if "RANK" not in os.environ:
         parser.error("start this with torchrun")
@@ -38,9 +42,13 @@ def main(argv: list[str] | None = None) -> None:
 
     torch.manual_seed(0)
     rows, model = read_rows(args.text), ByteModel()
+    shape = (ranks, 1) if args.replicate else (1, ranks)
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
     for module in (*model.layers, model):
-        fully_shard(module)
-    optimizer = leanadam.AdamW8bit(model.parameters(), lr=3e-3, max_grad_norm=1.0)
+        fully_shard(module, mesh=mesh if args.replicate else mesh["shard"])
+    optimizer = leanadam.AdamW8bit(
+        model.parameters(), lr=3e-3, max_grad_norm=1.0, gradients="offload" if args.replicate else "keep"
+    )
 
     def training_state() -> dict[str, Any]:
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))

@@ -41,3 +41,9 @@ def test_one_file_reads_the_call_stack():
         if re.search(r"_getframe|f_back|inspect\.(stack|currentframe)", path.read_text())
     ]
     assert readers == [CORE / "state/callers.py"]
+
+
+def test_the_core_scans_no_heap_and_only_the_engines_have_the_stack_read():
+    sources = {path.relative_to(CORE).as_posix(): path.read_text() for path in CORE.rglob("*.py")}
+    assert not [name for name, text in sources.items() if re.search(r"\bgc\.get_|from gc\b", text)]
+    assert [name for name, text in sources.items() if "frames_of" in text] == ["state/callers.py"]

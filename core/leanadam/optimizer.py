@@ -67,7 +67,8 @@ class Optimizer(torch.optim.Optimizer):
         state_keys: The moments that a swap takes off the device, by their names in torch. `None` is all.
         cpu_threads: For the native kernel. `None` follows `torch.get_num_threads()`.
         gradients: `"keep"` leaves them in `.grad`. During the backward pass, `"offload"` adds each into a sum on the
-            host, and `"release"` updates its parameter, which rules out clipping and accumulation. Both then free it.
+            host, and `"release"` updates its parameter, which rules out clipping and accumulation. Both then free it,
+            and leave a stand-in that holds no device memory.
         accumulate_in: The dtype of those sums.
         max_grad_norm: Clips the global gradient norm inside the step. A non-finite norm skips the step.
         process_group: The ranks to take that norm over, where each has its own parameters. `None` is those of the
@@ -94,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.table.overrides = self._by_position(
             OPTIONS["state_overrides"].checked(options.get("state_overrides")) or {}
         )
-        self._stepper.begin(self)
+        self._stepper.begin()
 
     @property
     def grad_norm(self) -> float | None:
@@ -116,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        self._stepper.gradients.watch(self)
+        self._stepper.gradients.add_group(self, len(self.param_groups) - 1)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -142,7 +143,7 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._stepper.clipping.forget()
         self._stepper.gradients.forget()
-        self._stepper.gradients.watch(self)
+        self._stepper.gradients.watch()
         super().zero_grad(set_to_none)
         self._stepper.review(self, after_backward=False)
 
@@ -226,7 +227,7 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = state_dict if result is None else result
         with signals_deferred():  # offloaded state is overwritten in place
             load(state_dict, self._groups(), self.state, self._stepper.table, self._ALWAYS_DECOUPLED)
-        self._stepper.gradients.watch(self)
+        self._stepper.gradients.watch()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -244,7 +245,8 @@ class Optimizer(torch.optim.Optimizer):
             self._stepper.table.overrides = self.__dict__.pop("_overrides")
             self.state = defaultdict(ParamState, self.state)
             self._stepper.table.wrap(members(self._groups()), self.state)
-            self._stepper.gradients.watch(self)
+            for number in range(len(self.param_groups)):
+                self._stepper.gradients.add_group(self, number)
 
     def _state_for(self, params: Sequence[Tensor]) -> str:
         """The `state` of a group that names none."""

@@ -44,7 +44,8 @@ def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any
 
 def _refuse_conflicts(gradients: str, args: Any) -> None:
     remedies = {
-        "bf16=True in place of fp16=True, whose GradScaler must see the gradients": gradients != "keep" and args.fp16,
+        "bf16=True in place of fp16=True, whose GradScaler must see the gradients": gradients == "release"
+        and args.fp16,
         "FSDP2 in place of DeepSpeed": gradients != "keep" and args.deepspeed,
         "max_grad_norm=0, since it can't clip": gradients == "release" and args.max_grad_norm,
         "gradient_accumulation_steps=1": gradients == "release" and args.gradient_accumulation_steps > 1,

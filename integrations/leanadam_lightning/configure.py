@@ -45,7 +45,8 @@ def configure_optimizers(
     factor = rate_factor(schedule, warmup_steps, warmup_ratio, lambda: total_steps or _estimated_steps(module))
     built = config.build(_groups(module, [no_decay] if isinstance(no_decay, str) else list(no_decay)))
     if config.gradients != "keep" and (trainer := getattr(module, "_trainer", None)):
-        _refuse_conflicts(config.gradients, trainer)
+        if config.gradients == "release":
+            _refuse_for_release(trainer)
         built.register_step_post_hook(lambda *_: _log_norm(module, built.grad_norm))
     if factor is None:
         return {"optimizer": built}
@@ -54,21 +55,20 @@ def configure_optimizers(
     return {"optimizer": built, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def _refuse_conflicts(gradients: str, trainer: Any) -> None:
-    by_value = trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value"
+def _refuse_for_release(trainer: Any) -> None:
     remedies = {
         "a precision with no GradScaler, such as 'bf16-true'": getattr(trainer.precision_plugin, "scaler", None),
-        "gradient_clip_algorithm='norm'": gradients == "offload" and by_value,
-        "no gradient_clip_val": gradients == "release" and trainer.gradient_clip_val,
-        "accumulate_grad_batches=1": gradients == "release" and trainer.accumulate_grad_batches > 1,
+        "no gradient_clip_val": trainer.gradient_clip_val,
+        "accumulate_grad_batches=1": trainer.accumulate_grad_batches > 1,
     }
     if needed := [remedy for remedy, applies in remedies.items() if applies]:
-        other = " gradients='offload' clips and accumulates." * (gradients == "release")
-        raise ValueError(f"gradients='{gradients}' needs a Trainer with {', and '.join(needed)}.{other}")
+        raise ValueError(
+            f"gradients='release' needs a Trainer with {', and '.join(needed)}. "
+            "gradients='offload' clips, accumulates and unscales."
+        )
 
 
 def _log_norm(module: Any, norm: float | None) -> None:
-    """The usual way, reading `.grad` in `on_before_optimizer_step`, would find nothing."""
     if norm is not None:
         module.log("leanadam/grad_norm", norm, on_step=True, on_epoch=False, batch_size=1)
 

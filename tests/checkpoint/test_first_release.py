@@ -52,7 +52,7 @@ def test_a_pickled_optimizer(name):
     before = sample(optimizer)
     for each in (optimizer, twin):
         programs.loss_of(params_of(each), 2).backward()
-        assert (params_of(each)[0].grad is None) == ("gradients" in programs.OPTIMIZERS[name][2])
+        assert (type(params_of(each)[0].grad) is not torch.Tensor) == ("gradients" in programs.OPTIMIZERS[name][2])
         each.step()
     assert_went_on(optimizer, before, name)
     assert_same(snapshot(optimizer), snapshot(twin))

@@ -1,3 +1,6 @@
+import functools
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import leanadam
 from leanadam.planner.estimates import CONFIGURATIONS
 from leanadam.tensors.shards import distribute
+from support.gradient_loops import LOOPS, Run, outcome
 from support.on_device import MIB, params_on
 from support.training import assert_same, gradient, params_of, randn
 
@@ -133,3 +137,86 @@ def test_a_hook_waits_for_a_gradient_that_fsdp2_is_still_copying_to_the_host(dev
     module.synchronize()
     optimizer.step()
     assert optimizer.moments(param)[0].to_local().cpu().eq(1).all()
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph", "ignore:grad and param do not obey")
+def test_a_loop_gives_the_result_that_it_gives_on_the_cpu(device, request, monkeypatch, name):
+    if device.type == "npu":  # two of the loops need fp64
+        monkeypatch.setattr(request.getfixturevalue("simulator").METER, "is_ascend", False)
+    options = {"lr": 0.01, "eps": 0.1}
+    expected = outcome(name, functools.partial(torch.optim.AdamW, **options))
+    actual = outcome(name, functools.partial(leanadam.AdamW, gradients="offload", **options), device)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_norms_clipping_and_unscaling_bring_no_gradient_back(device, simulator):
+    params, found = params_on(device, shapes=[(300, 300)] * 4), torch.zeros((), device=device)
+    optimizer = leanadam.AdamW(params, gradients="offload", placement="cpu")
+    backward(params, 0)
+    before = simulator.METER.uploaded
+    grads = [param.grad for param in params]
+    torch._amp_foreach_non_finite_check_and_unscale_(grads, found, torch.full((), 0.5, device=device))
+    for order in (2, 1, math.inf):
+        nn.utils.clip_grad_norm_(params[1:], 1, order)
+    grads[0].data.div_(3).norm()
+    optimizer.zero_grad(set_to_none=False)
+    assert simulator.METER.uploaded - before < 1000
+
+
+def test_anything_else_brings_one_gradient_back_at_a_time(device):
+    module, peaks = torch.get_device_module(device), []
+    for count in (1, 4):
+        params = params_on(device, torch.float32, [(100, 100)] * count)
+        optimizer = leanadam.AdamW(params, gradients="offload")
+        backward(params, 0)
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        torch._foreach_clamp_max_([param.grad for param in params], 0.0)
+        peaks.append(module.max_memory_allocated() - before)
+        assert optimizer.param_groups[0]["params"][-1].grad.cpu().max() == 0
+    assert peaks[1] < peaks[0] + params[0].nbytes
+
+
+@pytest.mark.parametrize("gradients", ["offload", "release"])
+def test_the_hosts_waits_do_not_grow_with_the_parameters(device, simulator, monkeypatch, gradients):
+    waits, finish = [], simulator.TIMELINE.finish
+
+    def count(number):
+        params = params_on(device, shapes=[(64, 64)] * number)
+        optimizer = leanadam.AdamW(params, gradients=gradients, placement="swap")
+        for _ in range(3):
+            waits.clear()
+            for _ in range(2 if gradients == "offload" else 1):
+                sum((param * param).sum() for param in params).backward()
+            nn.utils.clip_grad_norm_(params, 1 if gradients == "offload" else math.inf)
+            optimizer.step()
+            optimizer.zero_grad()
+        return len(waits)
+
+    monkeypatch.setattr(simulator.TIMELINE, "finish", lambda needed: (waits.append(1), finish(needed)))
+    assert count(2) == count(9) <= 10
+
+
+@pytest.mark.parametrize("gradients", ["offload", "release"])
+def test_a_warning_says_when_all_gradients_exist_before_the_first_is_taken(device, gradients):
+    class Whole(torch.autograd.Function):
+        """One node for the whole model, as under `torch.compile(model)`."""
+
+        forward = staticmethod(lambda context, *weights: sum(each.sum() for each in weights))
+        backward = staticmethod(lambda context, _: tuple(torch.ones(64, 64, device=device) for _ in range(9)))
+
+    params = params_on(device, torch.float32, [(64, 64)] * 9)
+    optimizer = leanadam.AdamW(params, gradients=gradients)
+    with pytest.warns(RuntimeWarning, match="saves no memory"):
+        Whole.apply(*params).backward()
+    optimizer.step()
+    Whole.apply(*params).backward()  # and a second warning would be an error
+
+
+def test_a_model_that_moves_to_the_cpu_takes_its_gradients_along(device):
+    run, expected = Run(functools.partial(leanadam.AdamW, gradients="offload"), device), Run(torch.optim.SGD)
+    for each in (run, expected):
+        each.backward()
+        each.model.cpu()
+    torch.testing.assert_close(*([param.grad.clone() for param in each.model] for each in (run, expected)))

@@ -6,13 +6,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import leanadam
 from support import sharded_runs
-from support.networks import batches, make_network
 from support.ranks import on_ranks
 from support.sharded_runs import CONFIGURATIONS, make_model, take_steps
 from support.training import assert_same, snapshot, through_a_file
@@ -97,39 +95,6 @@ def count_collectives():
 
 def test_the_norm_all_rms_and_all_new_streams_take_one_collective_each():
     assert on_ranks(2, count_collectives) == [[3, 2], [3, 2]]
-
-
-def taking_gradients():
-    outcomes = []
-    for gradients, micro_batches, limit in (("offload", 4, 0.1), ("release", 1, None)):
-        pair = []
-        for mode in ("keep", gradients):
-            model = make_network()
-            for module in (model[0], model):
-                fully_shard(module)
-            optimizer = leanadam.AdamWScale(model.parameters(), lr=0.1, eps=1e-3, gradients=mode, max_grad_norm=limit)
-            get_optimizer_state_dict(model, optimizer)  # which steps on gradients that it has assigned
-            for number, batch in enumerate(batches(), 1):
-                model(batch + dist.get_rank()).square().mean().backward()
-                assert all((param.grad is None) == (mode != "keep") for param in model.parameters())
-                if number % micro_batches == 0:
-                    optimizer.step()
-                    optimizer.zero_grad()
-            pair.append(sharded_runs.results(model, optimizer))
-        outcomes.append(pair)
-
-        model = torch.nn.parallel.DistributedDataParallel(make_network())
-        optimizer = leanadam.AdamW(model.parameters(), gradients=gradients)
-        with pytest.raises(RuntimeError, match=r"DDP.*FSDP2"):
-            model(torch.ones(64)).sum().backward()
-        assert_same(model.module.state_dict(), make_network().state_dict())
-    return outcomes
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_taking_gradients_works_under_fsdp2_and_is_refused_under_ddp(ranks):
-    for kept, taken in on_ranks(ranks, taking_gradients)[0]:
-        torch.testing.assert_close(taken, kept, rtol=1e-5, atol=1e-7)
 
 
 def under_fsdp1():

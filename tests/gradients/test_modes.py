@@ -1,7 +1,7 @@
 """`gradients="offload"` and `"release"` with CPU parameters. The device tests cover the copying."""
 
-import copy
-import gc
+import inspect
+import sys
 
 import pytest
 import torch
@@ -10,18 +10,10 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import leanadam
-from leanadam.gradients import hooks
 from support.networks import batches, make_network
 from support.training import assert_same, make_params, params_of, randn, snapshot, train
 
 MODES = ["offload", "release"]
-
-
-@pytest.fixture(autouse=True)
-def no_optimizer_outlives_its_test():
-    yield
-    if hooks.owners():
-        gc.collect()
 
 
 class Awkward(nn.Module):
@@ -62,11 +54,14 @@ def test_four_offloaded_micro_batches_with_clipping_equal_torch(clipping, reentr
     limit = 0.1 if clipping == "max_grad_norm" else None
     optimizer = leanadam.AdamW(ours.parameters(), gradients="offload", max_grad_norm=limit, **options)
 
+    seen = []
+
     def clip():
-        assert all(param.grad is None for param in ours.parameters())
+        assert not any(type(param.grad) is torch.Tensor for param in ours.parameters())
         if not limit:
             norm = optimizer.clip_grad_norm_(0.1) if clipping == "method" else clip_grad_norm_(ours.parameters(), 0.1)
-            assert norm.item() == pytest.approx(optimizer.grad_norm)
+            assert norm.item() == pytest.approx(norms[len(seen)].item(), rel=1e-5)
+            seen.append(norm)
 
     torch.testing.assert_close(fit(ours, optimizer, 4, clip), expected, rtol=0, atol=1e-6)
     assert optimizer.grad_norm == pytest.approx(norms[-1].item(), rel=1e-5)
@@ -112,7 +107,8 @@ def test_a_non_finite_norm_skips_the_step_and_leaves_nothing_behind():
 def test_a_step_consumes_gradients_that_were_assigned(gradients):
     taken, kept = (train(leanadam.AdamW8bit(make_params(), gradients=mode), 2) for mode in (gradients, "keep"))
     assert_same(snapshot(taken), snapshot(kept))
-    assert all(param.grad is None for param in params_of(taken))
+    taken.step()
+    assert_same(snapshot(taken), snapshot(kept))
 
 
 def fail_halfway(model):
@@ -134,52 +130,15 @@ def test_offload_forgets_a_backward_pass_that_raised_at_zero_grad(through_the_mo
     assert_same(*map(snapshot, optimizers))
 
 
-def test_release_says_what_a_backward_pass_that_raised_has_updated_and_goes_on():
-    model = make_network()
-    optimizer = leanadam.AdamW(model.parameters(), gradients="release")
-    fail_halfway(model)
-    with pytest.warns(RuntimeWarning, match="updated 2 parameters"):
-        optimizer.zero_grad()
-    model(torch.ones(64)).sum().backward()
-    optimizer.step()
-    assert [int(optimizer.state[param]["step"]) for param in model.parameters()] == [1, 1, 1, 1, 2, 2]
-
-
-def test_release_refuses_clipping_and_a_second_backward_pass():
-    model = make_network()
+def test_release_refuses_max_grad_norm():
     with pytest.raises(ValueError, match="can't clip"):
-        leanadam.AdamW(model.parameters(), gradients="release", max_grad_norm=1)
-    optimizer = leanadam.AdamW(model.parameters(), gradients="release")
-    model(torch.ones(64)).sum().backward()
-    before = snapshot(optimizer)
-    for clip in (lambda: optimizer.clip_grad_norm_(1), lambda: clip_grad_norm_(model.parameters(), 1)):
-        with pytest.raises(RuntimeError, match="can't clip"):
-            clip()
-    with pytest.raises(RuntimeError, match="second gradient"):
-        model(torch.ones(64)).sum().backward()
-    assert_same(snapshot(optimizer), before)
+        leanadam.AdamW(make_params(), gradients="release", max_grad_norm=1)
 
 
 def test_release_names_reentrant_checkpointing_of_a_shared_weight():
     model = Awkward(reentrant=True)
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
         fit(model, leanadam.AdamW(model.parameters(), gradients="release"))
-
-
-def test_clipping_that_cannot_be_honoured_raises():
-    model = make_network()
-    optimizer = leanadam.AdamW(model.parameters(), gradients="offload")
-    model(torch.ones(64)).sum().backward()
-    for clip in (
-        lambda: clip_grad_norm_(model[0].parameters(), 1),
-        lambda: clip_grad_norm_([param for param in model.parameters() if param.grad is not None], 1),
-        lambda: clip_grad_norm_(model.parameters(), 1, norm_type="inf"),
-        lambda: torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.tensor(0.0)),
-        lambda: torch.nn.utils.clip_grad_value_(model.parameters(), 1),
-    ):
-        with pytest.raises(RuntimeError, match="leanadam has taken"):
-            clip()
-    assert not optimizer.state
 
 
 @pytest.mark.parametrize("gradients", ["keep", "offload"])
@@ -201,34 +160,6 @@ def test_clipping_works_inside_a_compiled_function():
     assert optimizer.moments(param)[0].norm().item() == pytest.approx(1)
 
 
-def test_an_optimizer_that_is_done_with_never_starves_the_next_in_silence():
-    def backward():
-        model(torch.ones(64)).sum().backward()
-
-    for in_closure in (True, False):
-        model = make_network()
-        earlier = leanadam.AdamW(model.parameters(), gradients="offload")
-        earlier.step(backward)
-        later, before = torch.optim.SGD(model.parameters(), lr=1), model[3].bias.detach().clone()
-        if not in_closure:
-            backward()
-            with pytest.raises(RuntimeError, match="Another optimizer"):
-                later.step()
-        later.step(backward)
-        assert torch.equal(model[3].bias, before - 1)
-
-
-def test_release_follows_regrouping_and_warns_of_a_rate_that_comes_too_late():
-    first, second = (nn.Parameter(torch.zeros(4)) for _ in range(2))
-    optimizer = leanadam.AdamW([first, second], gradients="release")
-    optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop()], "lr": 0})
-    (first + second).sum().backward()
-    assert (first.any(), second.any()) == (True, False)
-    optimizer.param_groups[0]["lr"] = 0.5
-    with pytest.warns(RuntimeWarning, match="too late"):
-        optimizer.step()
-
-
 def test_one_clip_spans_optimizers_of_either_kind():
     outcomes = []
     for gradients in ("offload", "keep"):
@@ -244,51 +175,22 @@ def test_one_clip_spans_optimizers_of_either_kind():
     torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("gradients", MODES)
-def test_a_grad_scaler_is_refused_before_the_first_update(gradients):
-    model, scaler = make_network(), torch.amp.GradScaler("cpu")
-    optimizer = leanadam.AdamW(model.parameters(), gradients=gradients)
-    with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.scale(model(torch.ones(64)).sum()).backward()
-    del scaler
-    assert_same(params_of(optimizer), list(make_network().parameters()))
-
-
-@pytest.mark.parametrize("gradients", MODES)
-@pytest.mark.filterwarnings("ignore:Gradients were discarded")
-def test_hooks_follow_the_parameters_and_go_with_the_optimizer(gradients):
-    def kept(model):
-        model.zero_grad()
-        model(torch.ones(64)).sum().backward()
-        return [param.grad is not None for param in model.parameters()]
-
-    model = make_network()
-    model[1].requires_grad_(False)
-    optimizer = leanadam.AdamW(model[:2].parameters(), gradients=gradients)
-    model.requires_grad_(True)
-    assert kept(model) == [False, False, True, True, True, True]
-    optimizer.step()
-    optimizer.add_param_group({"params": list(model[3].parameters())})
-    assert not any(kept(model))
-    optimizer.step()
-
-    twin, its_optimizer = copy.deepcopy((model, optimizer))
-    assert not any(kept(twin))
-    its_optimizer.step()
-    newer = leanadam.AdamW(twin.parameters(), gradients=gradients)
-    assert not any(kept(twin))
-    with pytest.raises(RuntimeError, match="Another optimizer"):
-        its_optimizer.step()
-    leanadam.AdamW(twin.parameters())
-    assert all(kept(twin))
-    del optimizer, newer
-    gc.collect()
-    assert all(kept(model))
-
-
 @pytest.mark.parametrize(
     ("options", "cause"), [({"gradients": "ofload"}, "Did you mean 'offload'"), ({"accumulate_in": "bf16"}, "is for")]
 )
 def test_bad_options(options, cause):
     with pytest.raises(ValueError, match=cause):
         leanadam.AdamW(make_params(), **options)
+
+
+def test_neither_mode_patches_torch():
+    """Any patch would outlast the test that caused it, so this looks for functions of ours wherever they were put."""
+    for gradients in MODES:
+        model = Awkward()
+        fit(model, leanadam.AdamW(model.parameters(), gradients=gradients))
+    optimizers, modules = sys.modules["torch.optim.optimizer"], nn.modules.module
+    owners = nn.utils, nn.utils.clip_grad, nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, torch.Tensor
+    tables = optimizers._global_optimizer_pre_hooks, modules._global_forward_pre_hooks, *map(vars, owners)
+    functions = [each for table in tables for each in table.values() if inspect.isfunction(each)]
+    assert len(functions) > 100
+    assert not [each for each in functions if each.__globals__["__name__"].startswith("leanadam")]

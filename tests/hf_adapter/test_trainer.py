@@ -51,6 +51,26 @@ def test_release_refuses_the_trainers_clipping_and_accumulation_up_front(tmp_pat
         trainer.create_optimizer()
 
 
+@pytest.mark.usefixtures("registered")
+def test_offloaded_gradients_are_unscaled_as_kept_ones_through_an_overflow(tmp_path):
+    outcomes = []
+    for mode in ("keep", "offload"):
+        arguments = {"optim": "lean_adamw", "adam_epsilon": 1e-3, "learning_rate": 0.01, "max_grad_norm": 0.1}
+        arguments |= {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}
+        trainer = make_trainer(tmp_path / mode, optim_args=f"gradients={mode}", **arguments)
+        # What fp16=True sets up, which accelerate does only on an accelerator.
+        trainer.args.fp16, trainer.accelerator.native_amp = True, True
+        trainer.accelerator.state._mixed_precision = "fp16"
+        trainer.accelerator.scaler = scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40, backoff_factor=2.0**-32)
+        try:
+            trainer.train()
+        finally:
+            trainer.accelerator.state._reset_state(reset_partial_state=True)
+        outcomes.append([trainer.model.state_dict(), scaler.get_scale()])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=1e-4)
+    assert scaler.get_scale() == 2**8
+
+
 def test_a_bitsandbytes_run_resumes_under_leanadam(tmp_path):
     theirs = make_trainer(tmp_path / "a", optim="adamw_8bit", learning_rate=0.01)
     theirs.train()

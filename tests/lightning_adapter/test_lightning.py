@@ -6,6 +6,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.cli import LightningCLI, OptimizerCallable
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 import leanadam
@@ -53,12 +54,24 @@ def test_taking_gradients_trains_as_keeping_them_and_logs_the_true_norm(gradient
         assert min(norms) > 0.1
 
 
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_offloaded_gradients_are_unscaled_and_clipped_as_kept_ones_through_overflows(algorithm):
+    outcomes = []
+    for gradients in ("keep", "offload"):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, backoff_factor=2.0**-12)
+        settings = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": algorithm, "accumulate_grad_batches": 2}
+        module = make_module("lean_adamw", lr=0.01, eps=1e-3, gradients=gradients)
+        make_trainer(plugins=[MixedPrecision("16-mixed", "cpu", scaler)], **settings).fit(module, batches())
+        outcomes.append([module.state_dict(), scaler.get_scale()])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=1e-5)
+    assert scaler.get_scale() == 2**10
+
+
 @pytest.mark.parametrize(
     ("gradients", "settings", "remedy"),
     [
         ("release", {"gradient_clip_val": 1}, "no gradient_clip_val"),
         ("release", {"accumulate_grad_batches": 2}, "accumulate_grad_batches=1"),
-        ("offload", {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, "'norm'"),
     ],
 )
 def test_settings_that_a_gradient_mode_cannot_honour_are_refused_up_front(gradients, settings, remedy):

@@ -26,16 +26,15 @@ def test_the_plain_loop_learns_and_resumes_exactly(tmp_path, capsys):
     assert_same(torch.load(tmp_path / "resumed"), torch.load(tmp_path / "unbroken"))
 
 
-def fsdp2_losses(folder, steps):
+def fsdp2_losses(folder, steps, *more):
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        fsdp2.main(["--checkpoint", str(folder), "--steps", str(steps)])
+        fsdp2.main(["--checkpoint", str(folder), "--steps", str(steps), *more])
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) .* ([\d.]+)", output.getvalue())}
 
 
-def test_fsdp2_trains_on_two_ranks_and_resumes_on_three(tmp_path):
-    first, second = (
-        on_ranks(*run, join_group=False)[0] for run in ((2, fsdp2_losses, tmp_path, 6), (3, fsdp2_losses, tmp_path, 8))
-    )
+def test_fsdp2_trains_on_two_ranks_and_resumes_replicated_on_three(tmp_path):
+    runs = (2, fsdp2_losses, tmp_path, 6), (3, fsdp2_losses, tmp_path, 8, "--replicate")
+    first, second = (on_ranks(*run, join_group=False)[0] for run in runs)
     assert list(second) == [7, 8]
     assert second[7] < first[1] - 1
 

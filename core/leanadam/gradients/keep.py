@@ -3,19 +3,40 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from leanadam.backends import Backends
 from leanadam.formats.coding import PARAMETER_DTYPES
 from leanadam.formats.stored import Stored
 from leanadam.gradients import hooks
 from leanadam.options.groups import GroupOptions, Member
+from leanadam.options.keywords import Settings
+from leanadam.placement import Placement
+from leanadam.state.callers import ZeroWrapper
 from leanadam.tensors.shards import local
 
 GradOf = Callable[[Tensor], Any]
+
+
+class Step(Protocol):
+    """What a source needs of the step that has it."""
+
+    settings: Settings
+    backends: Backends
+    placement: Placement
+    zero: ZeroWrapper | None
+
+    def read_groups(self, optimizer: torch.optim.Optimizer, numbers: Iterable[int]) -> Mapping[int, GroupOptions]: ...
+
+    def allocate(self, optimizer: torch.optim.Optimizer, among: Sequence[Member]) -> None: ...
+
+    def step_one(
+        self, optimizer: torch.optim.Optimizer, member: Member, grad: Tensor, options: Mapping[int, GroupOptions]
+    ) -> None: ...
 
 
 class GradientSource:
@@ -23,22 +44,34 @@ class GradientSource:
     """Whether it has each parameter updated during the backward pass, which leaves nothing for `step()`."""
 
     grad_of: GradOf = operator.attrgetter("grad")
-    """A parameter's gradient for the step, or `None`. It is whole after `gather`."""
+    """A parameter's gradient for the step, or `None`. It may be asked after `gather`."""
 
-    def __init__(self, stepper: Any) -> None:
-        self._stepper = stepper
+    def __init__(self, step: Step) -> None:
+        self._step = step
 
-    def begin(self, optimizer: torch.optim.Optimizer) -> None:
-        """Called once, when the optimizer has its parameters."""
-        hooks.detach([param for group in optimizer.param_groups for param in group["params"]])
+    def add_group(self, optimizer: torch.optim.Optimizer, number: int) -> None:
+        """Called once for each group that the optimizer is given."""
+        hooks.detach(optimizer.param_groups[number]["params"])
 
-    def watch(self, optimizer: torch.optim.Optimizer) -> None:
+    def watch(self) -> None:
         """Called whenever the parameters may have changed."""
 
-    def gather(self, optimizer: torch.optim.Optimizer) -> None:
+    def gather(self) -> None:
         """Called before the gradients are read."""
 
-    def norm_of_spent(self, optimizer: torch.optim.Optimizer, limit: float) -> float:
+    def scales(self, params: Sequence[Tensor]) -> list[float] | None:
+        """What the step is to multiply each result of `grad_of` by, if any is not to be taken as it is."""
+        return None
+
+    def squares(self, params: Sequence[Tensor]) -> Tensor | None:
+        """The `local_sums` of the scaled gradients, if the source has a quicker way to them."""
+        return None
+
+    def norm_before_clipping(self, params: Sequence[Tensor]) -> float | None:
+        """If the source has seen the program clip all of these gradients."""
+        return None
+
+    def norm_of_spent(self, limit: float) -> float:
         """If it steps early: the norm of the gradients that have been applied since the last `step()`."""
         raise NotImplementedError
 

@@ -8,8 +8,13 @@ from collections.abc import Callable
 import torch
 
 
+def current_pass() -> int:
+    """A number that no other backward pass has, or -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_pass() != -1
 
 
 class Passes:

@@ -3,140 +3,115 @@
 from __future__ import annotations
 
 import abc
-import gc
 import threading
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo  # `torch.compiler.disable` would import the compiler, for seconds
+from torch.nn.parameter import is_lazy
 
-from leanadam.gradients import bystanders, clipping
-from leanadam.gradients.hooks import Hooks
-from leanadam.gradients.keep import GradientSource, is_capturing, refuse_gradient
-from leanadam.gradients.passes import Passes
+from leanadam.gradients.hooks import Hook, Hooks
+from leanadam.gradients.keep import GradientSource, Step, is_capturing, refuse_gradient
+from leanadam.gradients.passes import Passes, is_in_backward
+from leanadam.gradients.savings import Savings
 from leanadam.options.groups import Groups, Member, members
-from leanadam.options.keywords import Settings
-from leanadam.tensors.shards import is_distributed, wait_for_host_copy
+from leanadam.tensors.shards import is_distributed, split_like, wait_for_host_copy
+
+_INSTEAD_OF_DDP = (
+    "Call fully_shard on each layer and on the model, with mesh=init_device_mesh(device_type, (world_size, 1), "
+    "mesh_dim_names=('replicate', 'shard')): that FSDP2 mesh does DDP's job"
+)
 
 
 class Taking(GradientSource, abc.ABC):
-    def __init__(self, stepper: Any) -> None:
-        super().__init__(stepper)
-        self.settings: Settings = stepper.settings
-        if stepper.zero:
-            raise ValueError(f"gradients='{self.settings['gradients']}' doesn't work under a ZeRO wrapper: use FSDP2.")
-        self.hooks, self._lock = Hooks(self._on_gradient), threading.RLock()  # each device has its backward thread
-        self._members: dict[Tensor, Member] = {}
-        self._outline: list[list[int]] = []
-        self._optimizer: Any = lambda: None
-        self._is_prepared, self._passes = False, Passes()
+    def __init__(self, step: Step) -> None:
+        super().__init__(step)
+        self._mode = f"gradients='{step.settings['gradients']}'"
+        if step.zero:
+            raise ValueError(f"{self._mode} doesn't work under a ZeRO wrapper: use FSDP2.")
+        self._hooks, self._passes, self._savings = Hooks(self._on_gradient, self._groups), Passes(), Savings(self._mode)
+        self._lock = threading.RLock()  # each device has its backward thread
+        self._optimizer: Callable[[], torch.optim.Optimizer | None] = lambda: None
+        self._prepared_for = -1
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         """Its `state` and `param_groups` may be replaced at any time, so the hooks ask it for them."""
-        return self._optimizer()  # type: ignore[no-any-return]
+        return self._optimizer()  # type: ignore[return-value]
 
-    @property
-    def groups(self) -> Groups:
-        return self.optimizer.param_groups if self.optimizer else []
-
-    def begin(self, optimizer: torch.optim.Optimizer) -> None:
-        self.watch(optimizer)
-
-    def watch(self, optimizer: torch.optim.Optimizer) -> None:
+    def add_group(self, optimizer: torch.optim.Optimizer, number: int) -> None:
         self._optimizer = self._optimizer if self.optimizer else weakref.ref(optimizer)
-        trainable = [[param for param in group["params"] if param.requires_grad] for group in self.groups]
-        outline = [list(map(id, params)) for params in trainable]
-        if outline != self._outline or self.hooks.count() != len(self._members):
-            self.hooks.attach(param for params in trainable for param in params)
-            self._members = {member.param: member for member in members(self.groups) if member.param.requires_grad}
-            self._outline, self._is_prepared = outline, False
+        self._hooks.add_group(number)
 
-    def gather(self, optimizer: torch.optim.Optimizer) -> None:
-        self.watch(optimizer)
-        self.take_the_rest()
+    def watch(self) -> None:
+        self._hooks.follow(reclaim=True)
 
-    def forget(self) -> None:
-        self.forget_taken(list(self.taken()))
-
-    def clip_next_step(self, max_norm: float) -> float:
-        return float(self._stepper.clip_next_step(self.optimizer, max_norm))
-
-    def share_norm(self, norm: float) -> None:
-        self._stepper.clipping.share_norm(norm)
+    def gather(self) -> None:
+        """Takes gradients that were assigned, or that came before their parameter had a hook."""
+        self.watch()
+        for member in members(self._groups()):
+            if (hook := self._hooks.of(member.param)) and not self._has_taken(hook, member.param):
+                self._take_from(hook, member)
 
     @abc.abstractmethod
-    def forget_taken(self, params: Sequence[Tensor]) -> None: ...
+    def _begin_pass(self) -> None:
+        """Called at a backward pass's first gradient."""
 
-    @abc.abstractmethod
-    def taken(self) -> Collection[Tensor]:
-        """The parameters whose gradients have been taken since the last step."""
+    def _end_pass(self) -> None:
+        """Called at its end, on the streams of its caller."""
+        self._savings.judge()
 
     @abc.abstractmethod
     def _prepare(self, trainable: Sequence[Member]) -> None:
         """Checks and allocates for all of these at once, before the first of their gradients is taken."""
 
     @abc.abstractmethod
-    def _take(self, member: Member, grad: Tensor) -> None: ...
+    def _has_taken(self, hook: Hook, param: Tensor) -> bool:
+        """Whether `.grad` needs no taking."""
 
-    def _end_pass(self) -> None:
-        """Called at the end of a backward pass, on the streams of its caller."""
+    @abc.abstractmethod
+    def _take(self, hook: Hook, member: Member, grad: Tensor) -> None:
+        """Puts a stand-in in `.grad`. `grad` is split as its parameter is."""
 
-    def take_the_rest(self) -> None:
-        """Gradients that were assigned, or that came before their parameter had a hook."""
-        for param in [param for group in self.groups for param in group["params"] if param.grad is not None]:
-            if param not in self._members:  # it has been frozen
-                self._members[param] = next(each for each in members(self.groups) if each.param is param)
-                self._is_prepared = False
-            self._on_gradient(param)
+    def _groups(self) -> Groups:
+        return self.optimizer.param_groups if self.optimizer else []
+
+    def _hooked(self) -> list[Member]:
+        return [each for each in members(self._groups()) if self._hooks.of(each.param) and not is_lazy(each.param)]
 
     @_disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
-        with self._lock, torch.no_grad():
-            if (grad := param.grad) is None:
-                return
-            member = self._members[param]
-            member = member._replace(group=self.groups[member.group_number])
-            refuse_gradient(member, grad)
-            if is_capturing():
-                raise RuntimeError("A CUDA graph can't capture the taking of gradients: use gradients='keep'.")
-            if not self._is_prepared:
-                self._refuse_engines()
-                clipping.install()
-                bystanders.install()
-                self._prepare([each for each in members(self.groups) if each.param in self._members])
-                self._is_prepared = True
-            self._passes.begin(self._end_pass)
-            wait_for_host_copy(grad)
-            self._take(member, grad)
-            param.grad = None
+        with self._lock:
+            if self._passes.begin(self._end_pass) or not is_in_backward():
+                self._hooks.follow(reclaim=False)
+                self._begin_pass()
+            if (hook := self._hooks.of(param)) and not self._has_taken(hook, param):
+                with self._savings.taking(param):
+                    self._take_from(hook, self._hooks.member(param))
 
-    def _refuse_engines(self) -> None:
-        """Neither tells an optimizer that it is there, so they are looked for among the process's objects."""
-        mode = f"gradients='{self.settings['gradients']}'"
-        if _exists(torch.amp.GradScaler, lambda scaler: scaler.state_dict() and scaler._scale is not None):
-            raise RuntimeError(
-                f"{mode} would hide gradients from this process's GradScaler: delete it, and train in bf16."
-            )
-        if not (dist.is_available() and dist.is_initialized()):
+    @torch.no_grad()
+    def _take_from(self, hook: Hook, member: Member) -> None:
+        if member.param.grad is None:
             return
-        is_sharded = any(map(is_distributed, self._members)) or self.settings["process_group"] is not None
-        ddp = torch.nn.parallel.DistributedDataParallel
-        if (dist.get_world_size() > 1 and not is_sharded) or _exists(
-            ddp, lambda wrapper: any(param in self._members for param in wrapper.parameters())
-        ):
+        refuse_gradient(member, member.param.grad)
+        if is_capturing():
+            raise RuntimeError("A CUDA graph can't capture the taking of gradients: use gradients='keep'.")
+        if self._prepared_for != self._hooks.changes:
+            trainable = [each for each in self._hooked() if each.param.requires_grad or each.param.grad is not None]
+            self._refuse_replicas(trainable)
+            self._prepare(trainable)
+            self._prepared_for = self._hooks.changes
+        wait_for_host_copy(member.param.grad)
+        self._take(hook, member, split_like(member.param.grad, member.param))
+
+    def _refuse_replicas(self, trainable: Sequence[Member]) -> None:
+        is_sharded = self._step.settings["process_group"] or any(is_distributed(each.param) for each in trainable)
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and not is_sharded:
             raise RuntimeError(
-                f"{mode} would take gradients before DDP, or anything like it, has averaged them: use FSDP2. If each "
-                "rank has a model of its own, say so with process_group."
+                f"{self._mode} would take gradients before DDP, or anything like it, has averaged them, and DDP keeps "
+                f"a whole copy of them in any case. {_INSTEAD_OF_DDP}. If each rank has a model of its own, say so "
+                "with process_group."
             )
-
-
-def _exists(kind: type, matters: Any) -> bool:
-    def found() -> bool:
-        return any(issubclass(type(each), kind) and matters(each) for each in gc.get_objects())
-
-    return found() and gc.collect() >= 0 and found()  # it may be garbage, from an earlier run

@@ -34,6 +34,8 @@ class _Leaving(NamedTuple):
     grad: Tensor
     lane: Lane
     copied: Any
+    factor: object
+    """If it is a tensor, it is being read too."""
 
 
 class _Link:
@@ -44,9 +46,9 @@ class _Link:
         self._leaving: deque[_Leaving] = deque()
         self._held = 0
 
-    def hold(self, grad: Tensor, compute: Lane) -> None:
+    def hold(self, grad: Tensor, factor: object, compute: Lane) -> None:
         """The backward pass goes on meanwhile, unless that would keep much more than the largest gradient alive."""
-        self._leaving.append(_Leaving(grad, compute, self.conveyor.device.download.mark()))
+        self._leaving.append(_Leaving(grad, compute, self.conveyor.device.download.mark(), factor))
         self._held += grad.nbytes
         self.let_go(down_to=self.largest + min(self.largest // 2, DEPTH * self.conveyor.capacity))
 
@@ -111,7 +113,7 @@ class Sum:
                 self._add_on_device(grad, factor, conveyor, compute)
         finally:
             conveyor.expect_downloads([self.values.data_ptr()])
-            self._link.hold(grad, compute)
+            self._link.hold(grad, factor, compute)
         self.is_empty = False
 
     def __del__(self) -> None:

@@ -45,13 +45,15 @@ class Batch:
         used, self._updater = self._updater, Updater(self.rule, self.backend)
         return used
 
-    def scalars(self, entries: Sequence[ParamState], options: Options, clip: float, backends: Backends) -> Scalars:
+    def scalars(
+        self, entries: Sequence[ParamState], options: Options, clips: Sequence[float], backends: Backends
+    ) -> Scalars:
         @functools.cache
-        def row(group_number: int, count: int) -> array[float]:
+        def row(group_number: int, count: int, clip: float) -> array[float]:
             return array("d", self.rule.scalars(options[group_number].hyperparameters, count + 1, clip))
 
         counts = array("q", [entry.counter[COUNT] for entry in entries])
-        rows = bytearray().join(map(row, self.group_numbers, counts))
+        rows = bytearray().join(map(row, self.group_numbers, counts, clips))
         values = torch.frombuffer(rows, dtype=torch.float64).view(len(entries), -1)
         if self.rule.least_rms is not None:
             rms = root_mean_squares(self.params, backends)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from leanadam.backends import Backends
+from leanadam.backends.norms import total_norm
+from leanadam.gradients import GradientSource
 from leanadam.step.sums import GradientNorm
 
 Norm = float | Tensor
@@ -36,8 +38,11 @@ class _Pending(NamedTuple):
 
 
 class Clipping:
-    def __init__(self, max_grad_norm: float | None, process_group: Any, backends: Backends) -> None:
+    def __init__(
+        self, max_grad_norm: float | None, process_group: Any, backends: Backends, source: GradientSource
+    ) -> None:
         self.max_grad_norm, self.process_group = max_grad_norm, process_group
+        self._source = source
         self.take = GradientNorm(backends, process_group)
         self.norm: Norm | None = None
         """The last that was taken."""
@@ -55,10 +60,6 @@ class Clipping:
         self._pending = _Pending(limit, norm, list(map(weakref.ref, grads)), _versions(grads), earlier)
         return norm
 
-    def share_norm(self, norm: float) -> None:
-        """Has what was asked go by the norm of more gradients than this optimizer's."""
-        self._pending = self._pending and self._pending._replace(norm=norm)
-
     def forget(self) -> None:
         self._pending = None
 
@@ -74,15 +75,16 @@ class Clipping:
         """What this step must honour. The last norm is the step's."""
         pending, self._pending = self._pending, None
         if pending is None and self.max_grad_norm is None:
-            self.norm = None
-            return []
+            self.norm = self._source.norm_before_clipping(params)
+            return [] if self.norm is None else [(math.inf, self.norm)]
         limit = min(pending.limit if pending else math.inf, self.max_grad_norm or math.inf)
         if pending and pending.is_of(grads):
             return [*pending.earlier, (limit, pending.norm)]
         return [(limit, self._take_norm(params, grads))]
 
     def _take_norm(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> Norm:
-        self.norm = self.take(params, grads)
+        squares = self._source.squares(params)
+        self.norm = self.take(params, grads) if squares is None else total_norm(squares, params, self.process_group)
         return self.norm
 
 

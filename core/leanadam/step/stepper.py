@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import warnings
 import weakref
@@ -26,8 +25,6 @@ from leanadam.step.launch_plan import LaunchPlan
 from leanadam.step.on_device import DevicePath, read_rates
 from leanadam.step.signals import signals_deferred
 
-_own_grad = operator.attrgetter("grad")
-
 
 class Stepper:
     """Holds all that an optimizer changes beside its state and groups, since wrappers hide its own attributes."""
@@ -38,19 +35,18 @@ class Stepper:
         self.backends = Backends(settings["backend"], settings["cpu_threads"], self.placement.scratch_budget)
         self.table = StateTable(self.placement, read_saved, zero)
         process_group = settings["process_group"] or (zero and zero.process_group)
-        self.clipping = Clipping(settings["max_grad_norm"], process_group, self.backends)
         self.gradients = SOURCES[settings["gradients"]](weakref.proxy(self))
+        self.clipping = Clipping(settings["max_grad_norm"], process_group, self.backends, self.gradients)
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
         self._device_path = DevicePath(settings, self.backends, self.placement)
         self._must_move = False
         """Whether state may be elsewhere than a step needs it."""
 
-    def begin(self, optimizer: torch.optim.Optimizer) -> None:
+    def begin(self) -> None:
         """Called once, when the optimizer has its parameters."""
         if self.settings["placement"] in ("cpu", "disk") and self.settings["cpu_threads"] is None:
             _mention_one_thread()
-        self.gradients.begin(optimizer)
 
     @_disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -58,26 +54,22 @@ class Stepper:
             capture.refuse_groups(optimizer.param_groups, self.settings)
         groups, grad_of = optimizer.param_groups, self.gradients.grad_of
         options = self.read_groups(optimizer, range(len(groups)))
-        self.gradients.gather(optimizer)
+        self.gradients.gather()
         self.review(optimizer, after_backward=True)
         if not self.gradients.steps_early:
             taking_part = [
                 (list(map(id, group["params"])), list(map(type, map(grad_of, group["params"])))) for group in groups
             ]
             self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.demands)
-        self.placement.end_step()
         self.gradients.end_step(options)
+        self.placement.end_step()
 
-    def step_one(self, optimizer: torch.optim.Optimizer, member: Member) -> Options:
-        """Updates one parameter by its `.grad`, unclipped. Returns the options that it went by."""
+    def step_one(self, optimizer: torch.optim.Optimizer, member: Member, grad: Tensor, options: Options) -> None:
+        """Updates one parameter, unclipped."""
         if self._must_move:
             self.reload_states(optimizer)
-        options, taking_part = (
-            self.read_groups(optimizer, [member.group_number]),
-            (member.position, type(member.param.grad)),
-        )
-        self._update(member.param, taking_part, [member], _own_grad, options, optimizer.state, lambda *_: [])
-        return options
+        taking_part = member.position, type(grad)
+        self._update(member.param, taking_part, [member], lambda _: grad, options, optimizer.state, lambda *_: [])
 
     def allocate(self, optimizer: torch.optim.Optimizer, among: Sequence[Member]) -> None:
         """Checks and allocates for all of these at once, ahead of `step_one`."""
@@ -88,9 +80,9 @@ class Stepper:
 
     def clip_next_step(self, optimizer: torch.optim.Optimizer, limit: float) -> Tensor:
         if self.gradients.steps_early:
-            self.clipping.norm = self.gradients.norm_of_spent(optimizer, limit)
+            self.clipping.norm = self.gradients.norm_of_spent(limit)
             return torch.tensor(self.clipping.norm)
-        self.gradients.gather(optimizer)
+        self.gradients.gather()
         among = [
             member for member in members(optimizer.param_groups) if self.gradients.grad_of(member.param) is not None
         ]
@@ -179,7 +171,12 @@ class Stepper:
             if captures:
                 self._device_path.keep_for_graph(self.clipping.take.hand_over())
             return
-        scalars = [batch.scalars(own_entries, options, clip, self.backends) for batch, _, own_entries in parts]
+        assert clip is not None
+        scales = self.gradients.scales(plan.params)
+        clips = [clip * scale for scale in scales] if scales else [clip] * len(entries)
+        scalars = [
+            batch.scalars(own, options, each, self.backends) for batch, own, each in plan.batches(entries, clips)
+        ]
         for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
             batch.run(own_grads, own_entries, own_scalars, self.placement)
 

@@ -89,10 +89,19 @@ def local(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     if not is_distributed(tensor):
         return tensor
     with torch.no_grad():
-        if is_distributed(like) and tensor.placements != like.placements:
-            tensor = tensor.redistribute(like.device_mesh, like.placements)
-        part: Any = tensor.to_local()
+        part: Any = split_like(tensor, like).to_local()  # type: ignore[attr-defined]
     return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
+
+
+def split_like(tensor: Tensor, like: Tensor | None) -> Tensor:
+    if is_distributed(tensor) and is_distributed(like) and tensor.placements != like.placements:
+        return tensor.redistribute(like.device_mesh, like.placements)
+    return tensor
+
+
+def with_local(tensor: Tensor, part: Tensor) -> Tensor:
+    """Like `tensor`, but with `part` as this rank's."""
+    return type(tensor)(part, tensor._spec, requires_grad=False) if is_distributed(tensor) else part
 
 
 def wait_for_host_copy(grad: Tensor) -> None:

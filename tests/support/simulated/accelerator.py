@@ -95,6 +95,8 @@ class DeviceTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if not all(issubclass(cls, each) for each in types):  # a subclass that wraps this device's tensors goes first
+            return NotImplemented
         kwargs = dict(kwargs or {})
         if _is_composite(op):  # which comes whole from within another subclass's dispatch
             return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -143,7 +145,7 @@ def _compute(op, args, kwargs):
         TIMELINE.current.synchronize()
     if op._schema.is_mutable:
         TIMELINE.current.submit("compute", run)
-        return kwargs.get("out", args[0])
+        return kwargs.get("out", args[0]) if op._schema.returns else None
     # Run now, perhaps on stale values, to learn the results' shapes, and again in turn for their values.
     early = run()
     results = tree_map_only(torch.Tensor, DeviceTensor, early)
