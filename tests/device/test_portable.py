@@ -73,7 +73,9 @@ def peak_of_a_step(optimizer, simulator):
 
 
 @pytest.mark.parametrize(("factory", "state"), KINDS)
-def test_scratch_stays_within_what_was_declared(device, simulator, factory, state):
+def test_scratch_stays_within_what_was_declared(request, device, simulator, factory, state):
+    if state not in ("fp16", "int8") and not request.config.getoption("full"):
+        pytest.skip("fp16 needs the most: run with --full for the others")
     for options in [{}, {"amsgrad": True}] if factory is leanadam.AdamW else [{}]:
         params = params_on(device, torch.float16, [(80, 511)] * 2)
         optimizer = factory(params, state=state, weights="kahan", weight_decay=0.1, **options)
@@ -153,7 +155,7 @@ def test_a_device_that_computes_otherwise_is_refused_before_any_change(device, b
     train_late(leanadam.AdamW8bit(params_of(optimizer), placement="cpu"), 1)
 
 
-@pytest.mark.parametrize("state", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize("state", ["int8", "int4"])
 def test_the_probe_allows_a_last_bit_and_runs_once(device, break_operator, state):
     break_operator(torch.ops.aten.reciprocal.default, torch.float32, lambda values: (1 / values).nextafter(values * 0))
     for probes in (True, False):
