@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for NVIDIA's sm_80 and sm_90 and AMD's gfx942, with no GPU, and reads the machine code.
 
-It fails if a kernel spills registers, uses fp64, moves aligned tensors in narrow accesses, or is over its budget.
+It fails if a kernel spills registers, uses fp64 on a tensor, moves aligned data in narrow accesses, or is over budget.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from benchmarks.results import report
-from leanadam.backends.triton import norms
+from leanadam.backends.triton import norms, scalars
 from leanadam.backends.triton.families import Family, kernel_of
 from leanadam.backends.triton.formats.lossless.launch import MEASURE_OLD_PAGES
 from leanadam.backends.triton.kernels import Kernel
@@ -36,7 +36,7 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 
-_POINTERS = {"scalars": "*fp32", "totals": "*fp32", "skipped": "*i32"}
+_POINTERS = {"scalars": "*fp32", "totals": "*fp32", "sums": "*fp32", "numbers": "*fp64", "skipped": "*i32"}
 """The types of the kernels' arguments that don't point to int64."""
 
 
@@ -79,15 +79,15 @@ _WEIGHTS = [
 ]
 
 
-def steps(target: str, every: bool) -> list[Step]:
-    """Without `every`, each format and each kind of weight once, and the hardest cases."""
-    chosen = [Step(state, *weights) for state, weights in zip(itertools.cycle(FORMATS), _WEIGHTS)]
-    chosen += [
-        Step("int4", torch.float32, aligned=aligned, every_buffer=True, block_size=2048) for aligned in (True, False)
-    ]
-    chosen += [*BUDGETS] if target == "sm_90" else [Step("int8"), Step("int4")]
-    chosen += [Step("int8", rule="lion")]
-    if every:
+def steps(target: str, extent: str) -> list[Step]:
+    """A sample has each format and each kind of weight once, and the hardest cases."""
+    chosen = [*BUDGETS] if target == "sm_90" else [Step("int8"), Step("int4"), Step("int8", rule="lion")]
+    chosen += [Step("lossless_bf16")] * (target == "gfx942")
+    if extent != "few":
+        chosen += (Step(state, *weights) for state, weights in zip(itertools.cycle(FORMATS), _WEIGHTS))
+        chosen += (Step("int4", torch.float32, "nearest", aligned, True, 2048) for aligned in (True, False))
+        chosen.append(Step("int8", rule="lion"))
+    if extent == "every":
         for rule in (rule for rule in RULES.values() if rule.name == rule.kernel):
             states = [name for name, state in FORMATS.items() if type(rule.buffers[0]) in state.ids]
             choices = itertools.product(states, _WEIGHTS, (True, False), (True, False))
@@ -102,6 +102,7 @@ def other_kernels() -> Iterator[tuple[str, Kernel]]:
     yield "lengths of chunks", MEASURE_OLD_PAGES
     yield "sums", norms.SUM_PARTS[torch.bfloat16]
     yield "totals", norms.ADD_UP
+    yield "scalars", scalars.kernel_of(RULES["rms_scaled"])
 
 
 def compile_for(kernel: Kernel, target: GPUTarget) -> Any:
@@ -175,10 +176,10 @@ def _wide_accesses(step: Step) -> tuple[int, int]:
     return [*stored, step.dtype.itemsize].count(widest) * each, stored.count(widest) * each
 
 
-def rows_for(name: str, every: bool) -> Iterator[tuple[dict[str, Any], bool]]:
+def rows_for(name: str, extent: str) -> Iterator[tuple[dict[str, Any], bool]]:
     """With whether each is at fault."""
     target = TARGETS[name]
-    for step in steps(name, every):
+    for step in steps(name, extent):
         row, code = examine(kernel_of(step.family, step.aligned, target.warp_size), target)
         loads, stores = _wide_accesses(step)
         is_faulty = row["spilled"] or row["fp64"] or row["wide loads"] < loads or row["wide stores"] < stores
@@ -188,18 +189,18 @@ def rows_for(name: str, every: bool) -> Iterator[tuple[dict[str, Any], bool]]:
         yield {"kernel": str(step), "target": name, **row}, is_faulty
     for label, kernel in other_kernels():
         row, _ = examine(kernel, target)
-        yield (
-            {"kernel": label, "target": name, **row},
-            row["spilled"] or row["fp64"] or (label == "sums" and not row["wide loads"]),
+        is_faulty = (
+            row["spilled"] or (row["fp64"] and label != "scalars") or (label == "sums" and not row["wide loads"])
         )
+        yield {"kernel": label, "target": name, **row}, is_faulty
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--every", action="store_true", help="all combinations, which take half an hour")
+    parser.add_argument("--extent", choices=("few", "sample", "every"), default="sample", help="every: half an hour")
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
     args = parser.parse_args()
-    found = [each for name in args.targets for each in rows_for(name, args.every)]
+    found = [each for name in args.targets for each in rows_for(name, args.extent)]
     report("compiled_kernels", [row for row, _ in found], keep=False)
     print(f"{len(found)} compilations, with at most {max(row['registers'] for row, _ in found)} registers.")
     sys.exit("\n".join(str(row) for row, is_faulty in found if is_faulty) or None)

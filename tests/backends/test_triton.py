@@ -63,7 +63,8 @@ def assert_agree(actual, expected, slack=1):
 
 @pytest.mark.parametrize(("index", "state"), list(enumerate([*FORMATS, "int8", "int4"])))
 def test_one_step_from_a_cpu_checkpoint_agrees_with_the_torch_backend(index, state):
-    dtype, weights = WEIGHTS[index % len(WEIGHTS)]
+    # lossless_bf16 gets the weights that it has in the other tests, which then compile no kernel of their own.
+    dtype, weights = WEIGHTS[(index + 1) % len(WEIGHTS)]
     options = {"amsgrad": index % 3 == 0, "block_size": {8: 96, 9: 2048}.get(index), "weights": weights, "seed": 2**62}
     factory = [leanadam.AdamW, leanadam.Adam][index % 2]
     on_cpu = train_late(

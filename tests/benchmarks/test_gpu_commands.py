@@ -7,6 +7,12 @@ from support.training import run_python
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_kernel_family_compiles_within_its_budget_with_no_spill_no_fp64_and_wide_accesses(target):
-    assert "compilations" in run_python("-m", "benchmarks.compiled_kernels", "--targets", target)
+def test_the_kernels_compile_for_every_target_within_their_budgets_with_no_spill_and_wide_accesses(request):
+    extent = "sample" if request.config.getoption("full") else "few"
+    assert "compilations" in run_python("-m", "benchmarks.compiled_kernels", "--extent", extent)
+
+
+def test_a_step_of_lossless_state_at_8b_waits_at_most_100_times():
+    *_, lossless = run_python("-m", "benchmarks.host_time", "--rounds", "1").splitlines()
+    assert "lossless, Llama 3 8B" in lossless
+    assert 0 < int(lossless.split("|")[-2]) <= 100

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-import operator
 import weakref
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,6 @@ from leanadam.tensors.shards import Shard
 from leanadam.tensors.stand_in import StandIn
 
 _CPU = torch.device("cpu")
-_address = operator.methodcaller("data_ptr")
 
 
 class Purpose(NamedTuple):
@@ -74,7 +73,7 @@ class ParamState(dict[str, Any]):
             held.data, step = step, held
         self._step = step
         self._fixed = [step, *(stored.tensors[spec.name] for spec in coding.specs if not spec.resizes)]
-        self._addresses = list(map(_address, self._fixed))
+        self._addresses = [tensor.data_ptr() for tensor in self._fixed]
         shown: dict[str, Any] = {"step": step}
         if not coding.format.is_dense:
             shown["marks"] = PackedMarks.showing(Packed(stored, counter))
@@ -91,12 +90,21 @@ class ParamState(dict[str, Any]):
 
     def is_intact(self) -> bool:
         """Whether it is as the last step, or `fill`, left it."""
-        counter = self.counter
-        is_counted = counter[STEP] == counter[COUNT] and not counter[EDITED]
-        return is_counted and self._addresses == list(map(_address, self._fixed))
+        return self.are_intact([self])
 
-    def count_step(self) -> None:
-        self.counter[STEP] = self.counter[COUNT] = self.counter[COUNT] + 1
+    @staticmethod
+    def are_intact(entries: Sequence[ParamState]) -> bool:
+        """With hundreds of small tensors, a call for each would take longer than their update."""
+        counters = array("q", b"".join([entry.counter for entry in entries]))
+        if counters[STEP::3] != counters[COUNT::3] or any(counters[EDITED::3]):
+            return False
+        addresses = [tensor.data_ptr() for entry in entries for tensor in entry._fixed]
+        return addresses == list(chain.from_iterable([entry._addresses for entry in entries]))
+
+    @staticmethod
+    def count_step(entries: Iterable[ParamState]) -> None:
+        for counter in [entry.counter for entry in entries]:
+            counter[STEP] = counter[COUNT] = counter[COUNT] + 1
 
     def settle(self) -> None:
         """Waits for the device, if the count is there."""

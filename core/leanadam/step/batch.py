@@ -26,6 +26,7 @@ Options = Mapping[int, GroupOptions]
 """By group number."""
 
 _stored = operator.attrgetter("stored")
+_make_work = functools.partial(tuple.__new__, Work)  # `Work._make`, with no Python in it
 
 
 class Batch:
@@ -72,7 +73,7 @@ class Batch:
             grads = list(map(local, grads, self.params))
         if self.is_subclass:
             weights, grads = list(map(plain, weights)), list(map(plain, grads))
-        works = list(map(Work._make, zip(weights, grads, map(_stored, entries), itertools.count())))
+        works = list(map(_make_work, zip(weights, grads, map(_stored, entries), itertools.count())))
         stepped: Sequence[ParamState] = ()
         self._updater.begin(scalars)
         try:
@@ -84,8 +85,7 @@ class Batch:
                 entry.mark_edited()  # the host may have left some of its tensors there
             raise
         finally:
-            for entry in stepped:
-                entry.count_step()
+            ParamState.count_step(stepped)
             if stepped and weights[0] is not originals[0] and scalars.values[0, MOVES_WEIGHTS]:
                 originals[0].copy_(weights[0])
             torch.autograd.graph.increment_version(self.params)

@@ -89,7 +89,7 @@ class LaunchPlan:
         entries: list[Any] = list(map(state.get, self.params))
         counters = map(getattr, entries, repeat("counter"), repeat(None))
         are_same = self._counters is not None and all(map(operator.is_, counters, self._counters))
-        return entries if are_same and all(map(ParamState.is_intact, entries)) else None
+        return entries if are_same and ParamState.are_intact(entries) else None
 
     def fits(self, options: Options, grads: Sequence[Tensor]) -> bool:
         """Whether the options, the parameters and their gradients are of the kinds that were checked."""

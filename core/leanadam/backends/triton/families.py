@@ -64,5 +64,5 @@ def kernel_of(family: Family, aligned: bool, warp_size: int) -> Kernel:
         "SHAPE": Part(blocks=shape.in_tile, vectors=vectors, vector=shape.vector, lanes=warp_size),
     }
     # A kernel that moves few bytes needs the most warps in flight, and 64 registers allow as many as an H100 can hold.
-    is_light = aligned and len(coding.specs) <= 3
+    is_light = aligned and len(coding.buffers) == 1 and not (coding.weights.specs or coding.resized)
     return Kernel(step, constants, shape.warps, 64 if is_light else 255)

@@ -14,7 +14,7 @@ from leanadam.backends.triton.formats.lossless import codec
 from leanadam.backends.triton.kernels import Kernel, Table, integers, upload
 from leanadam.backends.triton.launch import DeviceScalars, StepLaunch
 from leanadam.formats.lossless.codec import CHUNK, HEADER_BYTES
-from leanadam.formats.lossless.pages import page_sizes
+from leanadam.formats.lossless.pages import PAGE
 from leanadam.rules import Rule
 from leanadam.rules.base import MOVES_WEIGHTS
 from leanadam.tensors.layout import ceil_div
@@ -47,8 +47,10 @@ def step_pages(rule: Rule, works: Sequence[Work], scalars: Scalars) -> None:
     pages = new_pages(lengths, device)
     directory.enter(pages, lengths)
     launch.run(sent)
-    for (home, number), page in zip(directory.homes, pages, strict=True):
-        home[number] = page
+    following = iter(pages)
+    for home in directory.homes:
+        for number in range(len(home)):
+            home[number] = next(following)
 
 
 def new_pages(lengths: Sequence[int], device: torch.device) -> list[Tensor]:
@@ -78,9 +80,9 @@ class _Directory:
         lists = [
             (work.state.tensors[name], work.state.layout.size) for work in works for name in work.state.coding.resized
         ]
-        self.homes = [(pages, number) for pages, _ in lists for number in range(len(pages))]
+        self.homes = [pages for pages, _ in lists]
         old = [page for pages, _ in lists for page in pages]
-        chunks = [ceil_div(elements, CHUNK) for _, size in lists for elements in page_sizes(size)]
+        chunks = [count for _, size in lists for count in _chunks_of_pages(size)]
         self._bounds = integers(accumulate(chunks, initial=0))
         self._old_sums, self._new_sums = torch.zeros(2, sum(chunks) + 1, dtype=torch.int32, device=device)
 
@@ -115,6 +117,11 @@ class _Directory:
     def enter(self, pages: Sequence[Tensor], lengths: Sequence[int]) -> None:
         fields = upload(torch.stack([_addresses(pages), integers(lengths)], dim=1), self._entries.device)
         self._entries[:, codec.NEW.value : codec.NEW.value + 2].copy_(fields)
+
+
+def _chunks_of_pages(size: int) -> list[int]:
+    whole_pages, rest = divmod(size, PAGE)
+    return [PAGE // CHUNK] * whole_pages + [ceil_div(rest, CHUNK)] * (rest > 0)
 
 
 def _addresses(tensors: Sequence[Tensor]) -> Tensor:
