@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 from leanadam.checkpoint.entries import read_if_saved
 from leanadam.checkpoint.export import decoded, export_state, pack, torch_entries, torch_group
 from leanadam.checkpoint.load import load
+from leanadam.checkpoint.templates import as_templates, template_for_whole
 from leanadam.options.groups import (
     GROUP_KEYS,
     Groups,
@@ -40,7 +41,7 @@ from leanadam.options.settings import read_settings
 from leanadam.options.table import OPTIONS, norm_limit
 from leanadam.placement import Traffic
 from leanadam.rules import RULES
-from leanadam.state.callers import ZeroWrapper, is_for_distributed_checkpoint
+from leanadam.state.callers import ZeroWrapper, is_for_distributed_checkpoint, whole_being_loaded
 from leanadam.state.entry import ParamState
 from leanadam.step.memory import MemoryReport, report
 from leanadam.step.signals import signals_deferred
@@ -203,7 +204,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict = pack(self._groups(), self._exported(is_for_distributed_checkpoint() if spread is None else spread))
+        state_dict = self._state_dict_for_caller() if spread is None else pack(self._groups(), self._exported(spread))
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             result = post_hook(self, state_dict)
             state_dict = state_dict if result is None else result
@@ -267,6 +268,14 @@ class Optimizer(torch.optim.Optimizer):
         if not self._stepper.zero and not all(id(param) in positions for param in overrides):
             raise ValueError("Invalid state_overrides: each key must be one of this optimizer's parameters.")
         return {positions[id(param)]: state for param, state in overrides.items() if id(param) in positions}
+
+    def _state_dict_for_caller(self) -> dict[str, Any]:
+        groups = self._groups()
+        if not is_for_distributed_checkpoint():
+            return pack(groups, self._exported(spread=False))
+        if whole := whole_being_loaded(self):
+            return template_for_whole(*whole, groups)
+        return as_templates(pack(groups, self._exported(spread=True)), groups)
 
     @torch.no_grad()
     def _exported(self, spread: bool) -> dict[Any, Any]:

@@ -145,10 +145,10 @@ def test_a_single_process_file_loads_into_shards(tmp_path):
 
 
 @pytest.mark.parametrize(("saved", "live"), [("int8", "fp8"), ("fp32", "bf16"), ("lossless", "lossless_bf16")])
-def test_a_template_of_another_format_is_an_error(tmp_path, saved, live):
+def test_a_flattened_template_of_another_format_is_an_error(tmp_path, saved, live):
     model = sharded_runs.make_model("int8")
     source, target = (leanadam.AdamW(model.parameters(), state=state) for state in (saved, live))
     sharded_runs.take_steps(model, source, range(2))
-    sharded_runs.save(model, source, tmp_path)
+    sharded_runs.save(model, source, tmp_path, "flattened")
     with pytest.raises((ValueError, dcp.CheckpointException), match=r"Missing key|torch\.distributed\.checkpoint"):
-        sharded_runs.resume(model, target, tmp_path)
+        sharded_runs.resume(model, target, tmp_path, "flattened")

@@ -102,6 +102,10 @@ def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -
     tensors = {
         spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param) for spec in stored.coding.specs
     }
+    if is_live:
+        tensors |= {name: entry.export_pages(name) for name in stored.coding.resized}
+    else:
+        tensors |= {name: tuple(tensors[name]) for name in stored.coding.resized}
     step = entry.export_step() if is_live else torch.tensor(source.step, device=_CPU)
     return {**source.others, "step": step, **tensors, **marks(stored)}
 

@@ -24,7 +24,9 @@ def read_outline(checkpoint: Any) -> tuple[list[dict[str, Any]], dict[Any, Any]]
         isinstance(state, Mapping) and isinstance(saved_groups, list | tuple) and all(map(_is_group, saved_groups))
     ):
         raise ValueError("The checkpoint is damaged: its 'state' or 'param_groups' is not laid out as torch's is.")
-    unlisted = set(state) - {key for group in saved_groups for key in group["params"]}
+    listed = {key for group in saved_groups for key in group["params"]}
+    state = _with_numbers_rejoined(state, listed)
+    unlisted = set(state) - listed
     # Wrappers keep things of their own in `state`, under names.
     if strays := {key for key in unlisted if not isinstance(key, str) or key.isdigit() or _is_entry(state[key])}:
         raise ValueError(f"The checkpoint is damaged: it has state for {sorted(map(str, strays))[:3]}, in no group.")
@@ -36,6 +38,16 @@ def read_outline(checkpoint: Any) -> tuple[list[dict[str, Any]], dict[Any, Any]]
         groups.append({k: v for k, v in translate_group(group, list(own.values())).items() if k not in _DROPPED})
         entries |= own
     return groups, entries
+
+
+def _with_numbers_rejoined(state: Mapping[Any, Any], listed: set[int | str]) -> dict[Any, Any]:
+    """torch.distributed.checkpoint fills the tensors under the key 0 in place, and writes all else back under "0"."""
+    joined = dict(state)
+    for key in listed:
+        parts = state.get(key, {}), state.get(str(key))
+        if str(key) not in listed and all(isinstance(part, Mapping) for part in parts):
+            joined[key] = {**parts[0], **joined.pop(str(key))}
+    return joined
 
 
 def _is_entry(value: Any) -> bool:

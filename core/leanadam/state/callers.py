@@ -1,7 +1,7 @@
 """The one place that reads the call stack.
 
-Three engines need an optimizer to behave differently, and give it no argument or value to tell by. Programs that use
-them as they are would get wrong results in silence. Each function names the keyword that says the same explicitly.
+Some engines need an optimizer to behave differently, and give it no argument or value to tell by. Programs that use
+them as they are would get wrong results in silence. Each function names the explicit way to the same end.
 """
 
 from __future__ import annotations
@@ -27,6 +27,30 @@ def is_listed_for_distributed_checkpoint() -> bool:
     The other forms, which are what `flatten_optimizer_state_dict=False` gives, don't depend on this.
     """
     return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+
+
+def load_being_planned() -> tuple[Any, Any]:
+    """The state dict that `dcp.load` is about to fill, and the folder's metadata. Otherwise both are `None`.
+
+    It shows an optimizer nothing of what it loads. `load_state_dict` takes the file that `dcp_to_torch` makes.
+    """
+    for frame in frames_of("torch.distributed.checkpoint"):
+        if frame.f_code.co_name == "set_up_planner":
+            return frame.f_locals.get("state_dict"), frame.f_locals.get("metadata")
+    return None, None
+
+
+def whole_being_loaded(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, Any], bool] | None:
+    """The full state dict for which `set_optimizer_state_dict` wants a template, and whether only rank 0 has it.
+
+    The other ranks would keep their zeros for each key that the template lacks. `load_state_dict` takes it directly.
+    """
+    for frame in frames_of("torch.distributed.checkpoint.state_dict"):
+        if frame.f_code.co_name == "_load_optim_state_dict":
+            known = frame.f_locals
+            if getattr(known.get("optim"), "param_groups", None) is optimizer.param_groups:
+                return known["optim_state_dict"], known["info"].broadcast_from_rank0
+    return None
 
 
 def is_under_deepspeed() -> bool:

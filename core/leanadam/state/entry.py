@@ -54,6 +54,8 @@ class ParamState(dict[str, Any]):
     """What is behind the coded moments that it has handed out."""
     claim: Callable[[], None] = staticmethod(lambda: None)
     """Its placement's, which must come before any look at its tensors."""
+    _held_pages: list[tuple[weakref.ref[Tensor], list[Tensor], int]]
+    """Each page of a state dict, with the list and the place of the live page that it follows."""
     counter: array[int]
     """At `STEP` is the memory of `step`. Counting through the tensor would cost more than a small tensor's update."""
     device_count: Tensor | None = None
@@ -65,7 +67,7 @@ class ParamState(dict[str, Any]):
         """Makes `stored` its state, with the source's step and other people's keys."""
         coding, counter = stored.coding, array("q", [source.step, source.step, False])
         self.stored, self.shard, self.rule, self.counter, self._is_pooled = stored, shard, rule, counter, is_pooled
-        self.device_count = None
+        self.device_count, self._held_pages = None, []
         self.exports: list[weakref.ref[Any]] = []
         """These live while someone else holds its tensors: a state dict's `step`, or a value that has been replaced."""
         step = self._step_tensor()
@@ -103,8 +105,11 @@ class ParamState(dict[str, Any]):
 
     @staticmethod
     def count_step(entries: Iterable[ParamState]) -> None:
-        for counter in [entry.counter for entry in entries]:
+        for entry in entries:
+            counter = entry.counter
             counter[STEP] = counter[COUNT] = counter[COUNT] + 1
+            if entry._held_pages:
+                entry._follow_pages()
 
     def settle(self) -> None:
         """Waits for the device, if the count is there."""
@@ -130,6 +135,15 @@ class ParamState(dict[str, Any]):
         step = self._step_tensor()
         self.exports = [*(export for export in self.exports if export() is not None), weakref.ref(step)]
         return step
+
+    def export_pages(self, name: str) -> tuple[Tensor, ...]:
+        """In a tuple, which torch.distributed.checkpoint saves as one value of any size. Each follows the live page."""
+        assert self.stored
+        self._follow_pages()
+        pages = self.stored.tensors[name]
+        held = tuple(page.data for page in pages)
+        self._held_pages += [(weakref.ref(page), pages, place) for place, page in enumerate(held)]
+        return held
 
     def __getitem__(self, key: str) -> Any:
         if key in ("step", "marks"):
@@ -231,6 +245,12 @@ class ParamState(dict[str, Any]):
     def _step_tensor(self) -> Tensor:
         with torch.inference_mode(False):
             return torch.frombuffer(self.counter, dtype=torch.int64, count=1, offset=8 * STEP).view(()).data
+
+    def _follow_pages(self) -> None:
+        self._held_pages = [each for each in self._held_pages if each[0]() is not None]
+        for reference, pages, place in self._held_pages:
+            if (held := reference()) is not None:
+                held.data = pages[place]
 
     def _saved_keys(self) -> list[str]:
         if not (self.stored and self):

@@ -25,8 +25,8 @@ MARKS = ("version", "format", "block_size", "weights", "stream")
 """Their keys in a checkpoint's entry, where each is an integer."""
 
 MIXED = (
-    "the checkpoint is damaged, or torch.distributed.checkpoint, which can't convert, loaded it into an optimizer with "
-    "other options. Use those that it was saved with"
+    "the checkpoint is damaged, or torch.distributed.checkpoint loaded it into a flattened or copied state dict of an "
+    "optimizer with other options, and so could not convert it. Use those that it was saved with"
 )
 
 

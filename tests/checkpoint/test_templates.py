@@ -1,0 +1,117 @@
+"""Loads through `torch.distributed.checkpoint`, which fills a state dict that the live optimizer gives it."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.utils._pytree import tree_leaves
+
+import leanadam
+from support import sharded_runs
+from support.ranks import on_ranks
+from support.sharded_runs import ALIGNED, SHAPES, UNALIGNED, make_model, make_optimizer, take_steps
+from support.training import assert_same, relative_error, snapshot, through_a_file
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.mark.parametrize("given", ["a new optimizer", "a used optimizer", "its state dict"])
+@pytest.mark.parametrize("name", ["int4", "lossless", "on disk"])
+def test_dcp_takes_the_optimizer_itself_or_its_state_dict(tmp_path, name, given):
+    models = make_model(name), make_model(name)
+    saver, loader = (make_optimizer(name, model) for model in models)
+    take_steps(models[0], saver, range(3))
+    take_steps(models[1], loader, range(given != "a new optimizer"))
+    if given == "its state dict":
+        dcp.save({"optimizer": saver.state_dict()}, checkpoint_id=tmp_path)
+        dcp.load(state := {"optimizer": loader.state_dict()}, checkpoint_id=tmp_path)
+        loader.load_state_dict(state["optimizer"])
+    else:
+        dcp.save({"optimizer": saver}, checkpoint_id=tmp_path)
+        dcp.load({"optimizer": loader}, checkpoint_id=tmp_path)
+    models[1].load_state_dict(models[0].state_dict())
+    for model, optimizer in zip(models, (saver, loader), strict=True):
+        take_steps(model, optimizer, [3])
+    assert_same(snapshot(loader), snapshot(saver))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_held_state_dict_of_lossless_state_follows_the_steps(mode):
+    model = make_model("lossless")
+    take_steps(model, optimizer := make_optimizer("lossless", model), [0])
+    held = optimizer.state_dict()
+    with mode():
+        take_steps(model, optimizer, [1, 2])
+    assert_same(through_a_file(held), through_a_file(optimizer.state_dict()))
+
+
+def test_a_checkpoint_of_the_live_layout_is_read_into_the_live_tensors(tmp_path):
+    model = make_model("int8")
+    take_steps(model, optimizer := make_optimizer("int8", model), [0])
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    dcp.load(state := get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    codes = optimizer.state[model[0][0]]["exp_avg_int8"]
+    assert any(each is codes for each in tree_leaves(state))
+    assert_same(through_a_file(state)["state"], state["state"])
+
+
+def test_a_load_restores_state_while_gradients_are_held_and_refuses_another_name(tmp_path):
+    model = make_model("int8")
+    take_steps(model, saver := make_optimizer("int8", model), [0])
+    dcp.save({"optimizer": get_optimizer_state_dict(model, saver)}, checkpoint_id=tmp_path)
+    loader, model[0][0].grad = make_optimizer("int8", model), torch.ones_like(model[0][0])
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load({"other": get_optimizer_state_dict(model, loader)}, checkpoint_id=tmp_path)
+    dcp.load(state := {"optimizer": get_optimizer_state_dict(model, loader)}, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, loader, state["optimizer"])
+    assert_same(loader.state_dict()["state"], saver.state_dict()["state"])
+
+
+def ours(**options):
+    return functools.partial(leanadam.AdamW, **options)
+
+
+# Each with the error that the loader's format may add to a moment.
+CONVERSIONS = {
+    "from torch": (torch.optim.AdamW, ours(state="int8"), 0.03),
+    "to fewer bits": (ours(state="int8"), ours(state="int4"), 0.5),
+    "to another block size": (ours(state="int8", block_size=64), ours(state="int8", block_size=128), 0.03),
+    "to a narrower dtype": (ours(state="fp32"), ours(state="bf16"), 0.01),
+    "to lossless": (ours(state="fp8", amsgrad=True), ours(state="lossless"), 0),
+    "to the cpu": (ours(state="bf16"), ours(state="bf16", placement="cpu", cpu_threads=1), 0),
+    "from the cpu": (ours(state="bf16", placement="cpu", cpu_threads=1), ours(state="bf16"), 0),
+}
+LAYOUTS = [("rows", SHAPES, form) for form in ("sharded", "full", "broadcast")]
+LAYOUTS += [("columns", ALIGNED + UNALIGNED, form) for form in ("sharded", "broadcast")]
+
+
+def convert_on_shards(folder):
+    outcomes = []
+    for split, shapes, form in LAYOUTS:
+        for name, (make_saver, make_loader, _) in CONVERSIONS.items():
+            model, path = make_model("scaled", split, shapes), folder / f"{split} {form} {name}"
+            take_steps(model, saver := make_saver(model.parameters(), lr=0.02), range(2))
+            saved = saver.state_dict()["state"].values() if name == "from torch" else ()
+            expected = [[each[key].full_tensor() for key in ("exp_avg", "exp_avg_sq")] for each in saved]
+            expected = expected or [moments for _, *moments in sharded_runs.results(model, saver)]
+            sharded_runs.save(model, saver, path, form)
+            dist.barrier()
+            sharded_runs.resume(model, loader := make_loader(model.parameters()), path, form)
+            loaded = [moments for _, *moments in sharded_runs.results(model, loader)]
+            take_steps(model, loader, [2])
+            steps, report = {int(each["step"]) for each in loader.state.values()}, loader.memory().tensors[0]
+            outcomes.append((name, loaded, expected, steps, loader.param_groups[0]["lr"], report))
+    return outcomes
+
+
+def test_a_resume_converts_on_every_rank(tmp_path):
+
+    for outcomes in on_ranks(2, convert_on_shards, tmp_path):
+        for name, loaded, expected, steps, lr, report in outcomes:
+            _, make_loader, error = CONVERSIONS[name]
+            assert max(map(relative_error, tree_leaves(loaded), tree_leaves(expected))) <= error, name
+            assert (steps, lr, report.format) == ({3}, 0.02, make_loader.keywords["state"]), name
+            assert report.weights == ("exact" if name == "from the cpu" else "stochastic") or name == "from torch"
