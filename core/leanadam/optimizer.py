@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +15,10 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from leanadam.checkpoint.entries import read_if_saved
-from leanadam.checkpoint.export import decoded, export_state, pack, torch_entries, torch_group
+from leanadam.checkpoint.export import decoded, export_state, hide_offloaded, pack, torch_entries, torch_group
 from leanadam.checkpoint.load import load
 from leanadam.checkpoint.templates import as_templates, template_for_whole
+from leanadam.checkpoint.zero import load_own_part
 from leanadam.options.groups import (
     GROUP_KEYS,
     Groups,
@@ -41,11 +43,17 @@ from leanadam.options.settings import read_settings
 from leanadam.options.table import OPTIONS, norm_limit
 from leanadam.placement import Traffic
 from leanadam.rules import RULES
-from leanadam.state.callers import ZeroWrapper, is_for_distributed_checkpoint, whole_being_loaded
+from leanadam.state.callers import (
+    ZeroWrapper,
+    is_for_distributed_checkpoint,
+    is_for_moving_to_the_device,
+    whole_being_loaded,
+)
 from leanadam.state.entry import ParamState
 from leanadam.step.memory import MemoryReport, report
 from leanadam.step.signals import signals_deferred
 from leanadam.step.stepper import Stepper
+from leanadam.tensors.flat import is_flattened
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -96,7 +104,9 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.table.overrides = self._by_position(
             OPTIONS["state_overrides"].checked(options.get("state_overrides")) or {}
         )
-        self._stepper.begin()
+        self._stepper.begin(self)
+        if self._stepper.zero:
+            self._stepper.zero.before_load(functools.partial(load_own_part, self))
 
     @property
     def grad_norm(self) -> float | None:
@@ -200,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Args:
             spread: Gives every tensor the shape that it has in a sharded run, at some cost in size, so that any
-                number of ranks can load it. `None` does so when `torch.distributed.checkpoint` is the caller.
+                number of ranks can load it. `None` does so when `torch.distributed.checkpoint` or FSDP1 is the caller.
         """
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
@@ -271,8 +281,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def _state_dict_for_caller(self) -> dict[str, Any]:
         groups = self._groups()
+        if is_for_moving_to_the_device():
+            return pack(groups, hide_offloaded(self._exported(spread=False)))
         if not is_for_distributed_checkpoint():
             return pack(groups, self._exported(spread=False))
+        if any(is_flattened(member.param) for member in members(groups)):  # FSDP1 makes the template
+            return pack(groups, self._exported(spread=True))
         if whole := whole_being_loaded(self):
             return template_for_whole(*whole, groups)
         return as_templates(pack(groups, self._exported(spread=True)), groups)

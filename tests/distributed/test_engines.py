@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import leanadam
@@ -57,7 +56,14 @@ def under_zero():
         dist.broadcast_object_list(saved)
         second.load_state_dict(through_a_file(saved[0]))
         take_steps(model, second, range(2, 4))
+        assert not second.state, "the wrapper has a copy of its own"
         everything[name] = [param.detach() for param in model.parameters()], saved[0]
+
+    converting = ZeroRedundancyOptimizer(make_model("int8").parameters(), leanadam.AdamW, state="int4")
+    converting.load_state_dict(through_a_file(everything["int8"][1]))
+    assert [(each["state"], each["lr"]) for each in converting.param_groups] == [("int4", 0.01)]
+    assert {each.format for each in converting.optim.memory().tensors} <= {"int4", "fp32"}
+    assert {int(each["step"]) for each in converting.optim.state.values()} <= {2}
     return everything
 
 
@@ -95,18 +101,3 @@ def count_collectives():
 
 def test_the_norm_all_rms_and_all_new_streams_take_one_collective_each():
     assert on_ranks(2, count_collectives) == [[3, 2], [3, 2]]
-
-
-def under_fsdp1():
-    for use_orig_params in (False, True):
-        cpu = torch.device("cpu")
-        model = FullyShardedDataParallel(torch.nn.Linear(64, 64), device_id=cpu, use_orig_params=use_orig_params)
-        optimizer = leanadam.AdamW8bit(model.parameters())
-        model(torch.ones(64)).sum().backward()
-        with pytest.raises(RuntimeError, match=r"FSDP1.*fully_shard"):
-            optimizer.step()
-    return len(optimizer.state)
-
-
-def test_fsdp1_is_refused_at_the_first_step():
-    assert on_ranks(2, under_fsdp1) == [0, 0]

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from leanadam.checkpoint.foreign import author, first_moment, read_foreign
+from leanadam.checkpoint.gathered import with_bits, without_bits
 from leanadam.checkpoint.shares import share_of
 from leanadam.formats import FORMATS_BY_ID
 from leanadam.formats.stored import Stored
@@ -39,7 +40,7 @@ def read_entry(entry: Any, param: Tensor, shard: Shard, rule: Rule, seed: int) -
         return _read_marked({key: unwrapped(value) for key, value in entry.items()}, param, shard, rule, seed)
     if "marks" in entry or ("step" not in entry and first_moment(entry) is None):  # a copy of a live entry
         return read_live(entry, param, shard, rule, seed, None, None)
-    return read_foreign(entry, param, shard.local_shape, rule)
+    return with_bits(read_foreign(without_bits(entry), param, shard.local_shape, rule), entry, shard.local_shape)
 
 
 def read_if_saved(entry: Mapping[Any, Any], param: Tensor, shard: Shard, rule: Rule, seed: int) -> Source | None:

@@ -8,17 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from leanadam.checkpoint.entries import is_ours
+from leanadam.checkpoint.gathered import bits_as_numbers
 from leanadam.formats import FP32, FP64
+from leanadam.formats.buffers import moment_names
 from leanadam.formats.coding import Coding
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import GROUP_KEYS, NOT_PER_GROUP, Groups, Member, members, read_group, rule_of
 from leanadam.state import convert
 from leanadam.state.entry import ParamState, Purpose
 from leanadam.state.marks import marks
-from leanadam.state.shown import unwrapped
+from leanadam.state.shown import Offloaded, unwrapped
 from leanadam.state.source import Source
 from leanadam.state.table import State, StateTable
+from leanadam.tensors.flat import is_flattened
 from leanadam.tensors.shards import distribute, local, shard_of
 
 _CPU = torch.device("cpu")
@@ -64,14 +69,7 @@ def torch_entries(groups: Groups, state: State, table: StateTable) -> dict[Tenso
     sources = (
         (member.param, table.read(member, state[member.param])) for member in members(groups) if state.get(member.param)
     )
-    return {
-        param: {
-            "step": torch.tensor(source.step, dtype=torch.float32, device=_CPU),
-            **decoded(source, source.names, param, _CPU),
-        }
-        for param, source in sources
-        if source.names
-    }
+    return {param: _torch_entry(source, source.names, param) for param, source in sources if source.names}
 
 
 def torch_group(group: dict[str, Any]) -> dict[str, Any]:
@@ -86,10 +84,32 @@ def torch_group(group: dict[str, Any]) -> dict[str, Any]:
     return {**kept, "foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
+def hide_offloaded(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+    """With the state that rests off its parameter's device in handles, which only `load_state_dict` opens."""
+
+    def hidden(value: Any, param: Tensor) -> Any:
+        is_away = any(isinstance(each, Tensor) and each.device != param.device for each in tree_leaves(value))
+        return Offloaded(value) if is_away else value
+
+    return {
+        key: {name: hidden(value, key) for name, value in entry.items()}
+        if isinstance(key, Tensor) and isinstance(entry, Mapping) and is_ours(entry)
+        else entry
+        for key, entry in entries.items()
+    }
+
+
+def _torch_entry(source: Source, names: Iterable[str], param: Tensor) -> dict[str, Any]:
+    return {"step": torch.tensor(source.step, dtype=torch.float32, device=_CPU), **decoded(source, names, param, _CPU)}
+
+
 def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -> dict[str, Any]:
     source, param, shard = table.read(member, entry), member.param, shard_of(member.param)
     if not (source.names or source.step or source.extra_bits):
         return dict(source.others)
+    if spread and is_flattened(param):
+        names = source.names or moment_names(read_group(member.group).storage.buffers)
+        return _torch_entry(source, names, param) | bits_as_numbers(source, shard.shape)
     was = entry.purpose if isinstance(entry, ParamState) else None
     # A load goes on in the saved weight mode under "auto", whereas a group that has just been set to "auto" leaves it.
     leaves_mode = was and was.storage.weights and member.group["weights"] == "auto"
@@ -99,7 +119,7 @@ def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -
     if not shard.keeps_blocks(stored.layout) and (shard.distributed or spread):
         stored = convert.spread(stored)
     whole = stored.coding.layout(shard.shape, shard.shape)
-    tensors = {
+    tensors: dict[str, Any] = {
         spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param) for spec in stored.coding.specs
     }
     if is_live:

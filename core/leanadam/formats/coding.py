@@ -94,12 +94,14 @@ class Coding:
 
 
 @cache
-def choose_coding(storage: Storage, shape: tuple[int, ...], dtype: torch.dtype, automatic: WeightMode) -> Coding:
-    """`automatic` is the mode that `weights="auto"` stands for."""
+def choose_coding(
+    storage: Storage, shape: tuple[int, ...], dtype: torch.dtype, automatic: WeightMode, is_flattened: bool = False
+) -> Coding:
+    """`automatic` is the mode that `weights="auto"` stands for. A flattened vector may be part of any tensor."""
     state_format: Format
     if dtype == torch.float64:
         state_format = FP64
-    elif math.prod(shape) < (_SMALLEST_VECTOR if len(shape) == 1 else _SMALLEST_TENSOR):
+    elif math.prod(shape) < (_SMALLEST_VECTOR if len(shape) == 1 and not is_flattened else _SMALLEST_TENSOR):
         state_format = FP32
     else:
         state_format = storage.format

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -17,8 +17,13 @@ from torch import Tensor
 
 
 def is_for_distributed_checkpoint() -> bool:
-    """It needs the same shapes from every run, sharded or not. The keyword is `state_dict(spread=True)`."""
-    return any(frames_of("torch.distributed.checkpoint"))
+    """It needs the same shapes from every run, as does FSDP1's gathering. The keyword is `state_dict(spread=True)`."""
+    return any(frames_of("torch.distributed.checkpoint", "torch.distributed.fsdp"))
+
+
+def is_for_moving_to_the_device() -> bool:
+    """accelerate's `prepare` uploads a state dict and loads it back. The keyword is its `device_placement=False`."""
+    return any(frame.f_code.co_name == "__init__" for frame in frames_of("accelerate.optimizer"))
 
 
 def is_listed_for_distributed_checkpoint() -> bool:
@@ -75,6 +80,9 @@ class ZeroWrapper:
             if isinstance(wrapper := frame.f_locals.get("self"), torch.optim.Optimizer):
                 return cls(wrapper)
         return None
+
+    def before_load(self, hook: Callable[[torch.optim.Optimizer, dict[str, Any]], dict[str, Any] | None]) -> None:
+        self._wrapper.register_load_state_dict_pre_hook(hook)
 
     def without_keywords(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """A group without the constructor's keywords, which the wrapper copies into every group."""

@@ -25,6 +25,7 @@ from leanadam.state.shown import COUNT, WAY_OUT
 from leanadam.state.source import Source
 from leanadam.state.streams import new_streams
 from leanadam.state.values import UnreadableError
+from leanadam.tensors.flat import is_flattened
 from leanadam.tensors.shards import Shard, local, shard_of
 from leanadam.weights import WIDE
 
@@ -99,7 +100,7 @@ class StateTable:
             storage = storage._replace(format=FORMATS[self.overrides.get(member.position, storage.format.name)])
             refuse_format(storage.format, options)
             shard = shard_of(param)
-            coding = choose_coding(storage, shard.shape, param.dtype, automatic)
+            coding = choose_coding(storage, shard.shape, param.dtype, automatic, is_flattened(param))
             self._placement.refuse(coding)
             target = Stored.empty(coding, shard, param.device, param.dtype, options.seed)
             if found := obstacle(source, target):

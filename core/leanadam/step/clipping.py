@@ -53,6 +53,9 @@ class Clipping:
         """At the next step."""
         return self._pending is not None or self.max_grad_norm is not None
 
+    def use_ranks(self, process_group: Any) -> None:
+        self.process_group = self.take.process_group = process_group
+
     def ask(self, params: Sequence[Tensor], grads: Sequence[Tensor], limit: float) -> Norm:
         """Returns the norm, and has the next step clip to `limit`."""
         norm, last = self._take_norm(params, grads), self._pending

@@ -13,7 +13,7 @@ from torch._compile import _disable_dynamo  # `torch.compiler.disable` would imp
 
 from leanadam.backends import Backends
 from leanadam.gradients import SOURCES, GradOf, is_capturing, refuse_gradient
-from leanadam.options.groups import Member, completed, members, refuse_misplaced
+from leanadam.options.groups import Groups, Member, completed, members, refuse_misplaced
 from leanadam.options.keywords import Settings
 from leanadam.placement import PLACEMENTS
 from leanadam.state.callers import ZeroWrapper, is_under_deepspeed
@@ -21,6 +21,7 @@ from leanadam.state.table import ReadSaved, State, StateTable
 from leanadam.step import capture
 from leanadam.step.batch import Options
 from leanadam.step.clipping import Clipping, Demands, clip_factor
+from leanadam.step.flat_shards import ranks_for_norm, refuse_under_fsdp1
 from leanadam.step.launch_plan import LaunchPlan
 from leanadam.step.on_device import DevicePath, read_rates
 from leanadam.step.signals import signals_deferred
@@ -40,13 +41,16 @@ class Stepper:
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
         self._device_path = DevicePath(settings, self.backends, self.placement)
+        self._knows_ranks = process_group is not None
+        """Those that the gradient norm is taken over."""
         self._must_move = False
         """Whether state may be elsewhere than a step needs it."""
 
-    def begin(self) -> None:
+    def begin(self, optimizer: torch.optim.Optimizer) -> None:
         """Called once, when the optimizer has its parameters."""
         if self.settings["placement"] in ("cpu", "disk") and self.settings["cpu_threads"] is None:
             _mention_one_thread()
+        self._meet_fsdp1(optimizer.param_groups, clips=False)
 
     @_disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -54,6 +58,8 @@ class Stepper:
             capture.refuse_groups(optimizer.param_groups, self.settings)
         groups, grad_of = optimizer.param_groups, self.gradients.grad_of
         options = self.read_groups(optimizer, range(len(groups)))
+        if not self._plans:
+            self._meet_fsdp1(groups, clips=self.clipping.is_wanted)
         self.gradients.gather()
         self.review(optimizer, after_backward=True)
         if not self.gradients.steps_early:
@@ -79,6 +85,8 @@ class Stepper:
         self.table.keep_only({member.param for member in members(optimizer.param_groups)})
 
     def clip_next_step(self, optimizer: torch.optim.Optimizer, limit: float) -> Tensor:
+        if not self._knows_ranks:
+            self._meet_fsdp1(optimizer.param_groups, clips=True)
         if self.gradients.steps_early:
             self.clipping.norm = self.gradients.norm_of_spent(limit)
             return torch.tensor(self.clipping.norm)
@@ -189,6 +197,13 @@ class Stepper:
         self.placement.park(is_parked)
         self.table.keep_only({member.param for member in members(optimizer.param_groups)})
         self.table.move(members(optimizer.param_groups), options, optimizer.state)
+
+    def _meet_fsdp1(self, groups: Groups, clips: bool) -> None:
+        """A trainer may wrap the model after it has built the optimizer, so this is done again at the first step."""
+        refuse_under_fsdp1(groups, self.settings)
+        if clips and not self._knows_ranks:
+            self.clipping.use_ranks(ranks_for_norm(groups))
+            self._knows_ranks = True
 
     def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
         if is_under_deepspeed():

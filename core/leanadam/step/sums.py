@@ -49,7 +49,7 @@ class RepeatedSums:
 
 class GradientNorm:
     def __init__(self, backends: Backends, process_group: Any) -> None:
-        self._backends, self._process_group = backends, process_group
+        self._backends, self.process_group = backends, process_group
         self._sums = RepeatedSums(backends, finite_only=False)
         self._on_device: dict[torch.device, Tensor] = {}
 
@@ -57,13 +57,13 @@ class GradientNorm:
         """If a GPU's kernel takes it, it stays there, in one fp64 tensor that every call writes to."""
         sums = self._sums(params, grads)
         if sums.is_cpu or not self._backends.for_sums(sums.device, grads[0].dtype).takes_device_scalars:
-            return total_norm(sums, params, self._process_group)
+            return total_norm(sums, params, self.process_group)
         if (norm := self._on_device.get(sums.device)) is None:
             with torch.inference_mode(False):
                 norm = self._on_device[sums.device] = torch.empty((), dtype=torch.float64, device=sums.device)
         torch.sum(sum_over_shards(sums, params)[:, 0], 0, dtype=torch.float64, out=norm)
-        if self._process_group is not None:
-            norm.copy_(all_reduce(norm, self._process_group, device_of(self._process_group)))
+        if self.process_group is not None:
+            norm.copy_(all_reduce(norm, self.process_group, device_of(self.process_group)))
         return norm.sqrt_()
 
     def evict(self) -> None:

@@ -67,11 +67,6 @@ class Shard(NamedTuple):
 
 def shard_of(param: Tensor) -> Shard:
     shape = tuple(param.shape)
-    if getattr(param, "_fsdp_flattened", False):
-        raise RuntimeError(
-            "it belongs to FullyShardedDataParallel (FSDP1), whose flat shards could not be saved: use FSDP2, which is "
-            "torch.distributed.fsdp.fully_shard, or fsdp_version=2 in accelerate and the HF Trainer"
-        )
     if not is_distributed(param):
         return Shard.whole(shape)
     if any(placement.is_partial() for placement in param.placements):

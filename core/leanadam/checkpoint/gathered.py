@@ -1,0 +1,45 @@
+"""Entries that FSDP1 can gather and split again: tensors of one dtype, each in its parameter's shape.
+
+So moments are decoded, and the weights' extra bits are written as numbers, which fp32 holds exactly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanadam.state.source import Source
+from leanadam.state.values import read_tensor
+from leanadam.tensors.specs import TensorSpec
+from leanadam.weights import WEIGHT_MODES
+
+_MODES_BY_KEY = {f"{mode.name}_bits": mode for mode in WEIGHT_MODES.values() if mode.specs}
+
+
+def bits_as_numbers(source: Source, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    return {
+        key: source.extra_bits[spec.name].cpu().flatten().view(_number_type(spec)).float().view(shape)
+        for key, mode in _MODES_BY_KEY.items()
+        for spec in mode.specs
+        if mode is source.weights and source.extra_bits
+    }
+
+
+def without_bits(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entry.items() if key not in _MODES_BY_KEY}
+
+
+def with_bits(source: Source, entry: Mapping[str, Any], shape: tuple[int, ...]) -> Source:
+    for key, mode in ((key, mode) for key, mode in _MODES_BY_KEY.items() if key in entry):
+        (spec,), numbers = mode.specs, read_tensor(key, entry[key], shape, (torch.float32,))
+        bits = numbers.to(_number_type(spec)).flatten().view(spec.dtype)
+        bits = bits.view(shape if spec.width == 1 else (*shape, spec.width))
+        source = source._replace(weights=mode, extra_bits={spec.name: bits})
+    return source
+
+
+def _number_type(spec: TensorSpec) -> torch.dtype:
+    return torch.int16 if spec.width == 2 else spec.dtype
