@@ -7,10 +7,16 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The install is editable, so only these call for another.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find core/csrc -type f)
 
-.PHONY: demo test test-full test-gpu gpu-peers test-release lint bench evidence
+.PHONY: demo test-quick test test-full test-gpu gpu-peers test-release lint bench evidence
 
 demo: $(VENV)/.has-hf
 	$(BIN)/python recipes/hf_finetune.py $(ARGS)
+
+# The core on the CPU: no framework, no second rank and no GPU kernel.
+QUICK := conformance state options formats placement gradients checkpoint/test_golden.py \
+	test_layers.py test_presets.py test_public_interface.py test_weights.py
+test-quick: $(VENV)/.has-test
+	$(PYTEST) --quick -k "not triton" $(addprefix tests/,$(QUICK))
 
 test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
 	$(PYTEST)

@@ -26,6 +26,7 @@ collect_ignore = [] if ON_DEVICE else ["device"]
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="a third of the usual combinations of options")
     parser.addoption("--full", action="store_true", help="every combination of options, and the huge tensor")
     parser.addoption("--delay-streams", action="store_true", help="in tests/device, hold streams up at random")
 
@@ -42,7 +43,8 @@ def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         from support.cases import all_cases, pairwise
 
-        metafunc.parametrize("case", all_cases() if metafunc.config.getoption("full") else pairwise(), ids=str)
+        cases = all_cases() if metafunc.config.getoption("full") else pairwise()
+        metafunc.parametrize("case", cases[::3] if metafunc.config.getoption("quick") else cases, ids=str)
 
 
 @pytest.fixture

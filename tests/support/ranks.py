@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 multiprocessing.set_forkserver_preload(
-    ["leanadam", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp", "pytest"]
+    ["leanadam", "torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp", "pytest"]
 )
 
 
