@@ -50,7 +50,7 @@ lint: $(VENV)/.has-test
 # WIKITEXT is a folder with WikiText-2's valid.txt and test.txt.
 bench: $(VENV)/.has-bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.speed
-	for name in scale checkpoints release; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in scale checkpoints release offload; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.memory $(if $(WIKITEXT),--text $(WIKITEXT)/valid.txt)
 	$(BIN)/python -m benchmarks.fidelity $(if $(WIKITEXT),--text $(WIKITEXT)/valid.txt)
 	$(BIN)/python -m benchmarks.publish

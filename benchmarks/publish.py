@@ -14,7 +14,7 @@ from benchmarks.gpu import record
 from benchmarks.results import MEASURED, table
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
+PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/offload.md")
 GPU = MEASURED / "gpu.json"
 Rows = list[dict[str, Any]]
 

@@ -1,7 +1,7 @@
 """A full fine-tune of an 8B Llama on one 24 GB GPU with 64 GB of RAM, through the stock Trainer.
 
 The GPU holds the bf16 weights, the activations and two gradients at a time. The host holds 8-bit state and the fp32
-sums of the gradients, about 49 GB, and runs the update. Clipping and accumulation work as ever. The sizes are
+sums of the gradients, about 49 GB, which visit the GPU in tiles. Clipping and accumulation work as ever. The sizes are
 calculated: see `leanadam plan 8B --gpu 24GB --ram 64GB`.
 """
 
@@ -16,7 +16,7 @@ import transformers
 import leanadam_hf
 from corpus import read_text
 
-OPTIONS = "weights=stochastic, placement=cpu, gradients=offload"
+OPTIONS = "placement=swap, gradients=offload"
 _SHAPE_KEYS = (
     "vocab_size",
     "hidden_size",

@@ -151,20 +151,22 @@ OFFLOADED = [
 
 
 @pytest.mark.parametrize("options", OFFLOADED, ids=lambda options: "-".join(map(str, options.values())))
-def test_offloading_frees_every_byte_and_training_goes_on_alike(device, options):
-    expected = snapshot(train(build(device, **options), 3))
+def test_offloading_frees_every_byte_and_training_goes_on_alike(device, request, options):
+    steps = 2 if request.config.getoption("full") else 1
+    expected = snapshot(train(build(device, **options), steps + 1))
     gc.collect()
     optimizer = build(device, **options)
     before = allocated(device)
-    held = train(optimizer, 1).memory()
+    for step in range(steps):
+        held = train(optimizer, 1, first=step).memory()
+        optimizer.offload_states()
+        assert (allocated(device), optimizer.memory().device_bytes) == (before, 0)
+        optimizer.reload_states()
+        assert optimizer.memory().tensors == held.tensors
     optimizer.offload_states()
-    assert (allocated(device), optimizer.memory().device_bytes) == (before, 0)
-    optimizer.reload_states()
-    assert optimizer.memory().tensors == held.tensors
-    train(optimizer, 1, first=1).offload_states()
     optimizer.offload_states()
     assert allocated(device) == before
-    assert_same(snapshot(train(optimizer, 1, first=2)), expected)
+    assert_same(snapshot(train(optimizer, 1, first=steps)), expected)
 
 
 def test_offloading_frees_the_kernels_tables(gpu):

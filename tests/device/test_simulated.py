@@ -74,8 +74,8 @@ def goes_wrong(device, name, seed):
 
 
 @pytest.mark.parametrize("name", list(SCENARIOS)[1:])
-def test_every_order_that_the_waits_allow_gives_the_same_bits(device, name):
-    assert not any(goes_wrong(device, name, seed) for seed in range(8))
+def test_every_order_that_the_waits_allow_gives_the_same_bits(device, request, name):
+    assert not any(goes_wrong(device, name, seed) for seed in range(16 if request.config.getoption("full") else 3))
 
 
 @pytest.mark.parametrize("site", WAITS)

@@ -28,7 +28,7 @@ def test_llama_3_8b_fits_24_gb_once_its_gradients_leave(tmp_path, capsys, encodi
     report = planned(capsys, tmp_path)
     best = next(row for row in report["configurations"] if row["fits"])
     assert report["parameters"] == 8_030_261_248
-    assert best["options"] == {"state": "int8", "weights": "stochastic", "placement": "cpu", "gradients": "offload"}
+    assert best["options"] == {"state": "int8", "placement": "swap", "gradients": "offload"}
     assert 48e9 < best["optimizer_host_bytes"] < 49.5e9
 
 
@@ -47,6 +47,17 @@ def test_more_gpus_share_the_state_and_more_tokens_take_more(capsys):
     assert four["optimizer_device_bytes"] == pytest.approx(one["optimizer_device_bytes"] / 4, rel=0.01)
     assert long["estimated_activation_bytes"] == 2 * one["estimated_activation_bytes"]
     assert (one["fits"], four["fits"]) == (False, True)
+
+
+def test_rows_go_by_the_time_that_they_add_and_those_that_cannot_clip_come_last(capsys):
+    rows = planned(capsys, "8B")["configurations"]
+    cannot_clip = [row["options"].get("gradients") == "release" for row in rows]
+    order = list(zip(cannot_clip, [row["estimated_added_seconds"] for row in rows], strict=True))
+    assert order == sorted(order)
+    assert [row["options"] for row in rows[:3]] == [{"state": "fp32"}, {"state": "int8"}, {"state": "int4"}]
+    assert (rows[3]["options"]["placement"], order[3][1]) == ("swap", pytest.approx(16.3 / 22, rel=0.02))
+    main(["plan", "8B", "--gpu", "24GB", "--ram", "64GB"])
+    assert f"{order[3][1]:+.2f}  state=int8 placement=swap\n" in capsys.readouterr().out
 
 
 def test_the_work_does_not_grow_with_the_model(capsys):

@@ -64,7 +64,7 @@ class Conveyor:
         """Those that are loaded and not yet updated, each with what tells whether it is still good."""
         self._leaving: set[int] = set()
         """Keys of the host memory that a download may still be writing."""
-        self._is_busy = False
+        self._is_busy = self._may_be_stale = False
         self._load_count = 0
         self._last_key: int | None = None
         self._followed: dict[int | None, Sequence[Cargo]] = {}
@@ -90,7 +90,6 @@ class Conveyor:
             self._followed[self._last_key], self._last_key = cargo, keys[0]
         self.make_room([load.size for load in loads])
         self.expect_uploads(keys + grads)
-        self.expect_downloads(keys)
         route = [(load, cargo) for load in loads] + list(itertools.islice(self._trips_after(keys[0]), DEPTH))
         try:
             self._check_ahead(route)
@@ -106,9 +105,10 @@ class Conveyor:
                     self._download(buffer)
             self._load_ahead(route, len(loads), len(loads))
         except BaseException:
+            self.device.drain()
             self._ahead.clear()
-            self.drain()
             raise
+        self.expect_downloads(keys)
 
     def prefetch(self) -> None:
         """Expects the next step to be like the last."""
@@ -146,6 +146,11 @@ class Conveyor:
         self._is_busy = True
 
     def drain(self) -> None:
+        """Host memory may then be read and written, so what was fetched ahead no longer counts.
+
+        The garbage collector may call it in the middle of an update, whose own loads it must leave alone.
+        """
+        self._may_be_stale = True
         if self._is_busy:
             self.device.drain()
             self._leaving.clear()
@@ -187,8 +192,10 @@ class Conveyor:
                 yield load, cargo
 
     def _check_ahead(self, route: Sequence[_Trip]) -> None:
-        if [identity for _, identity in self._ahead] != list(map(_identity, route[: len(self._ahead)])):
+        identities = [identity for _, identity in self._ahead]
+        if self._may_be_stale or identities != list(map(_identity, route[: len(identities)])):
             self._ahead.clear()
+        self._may_be_stale = False
 
     def _load_ahead(self, route: Sequence[_Trip], done: int, own: int) -> None:
         """Fills every idle buffer. The trips from `own` on are for a later call."""

@@ -47,17 +47,25 @@ class _Link:
         self._held = 0
 
     def hold(self, grad: Tensor, factor: object, compute: Lane) -> None:
-        """The backward pass goes on meanwhile, unless that would keep much more than the largest gradient alive."""
+        """The backward pass goes on meanwhile, until it has made nearly as many bytes of gradients again.
+
+        Then the copy has usually ended, and little more than one large gradient has been kept alive.
+        """
         self._leaving.append(_Leaving(grad, compute, self.conveyor.device.download.mark(), factor))
         self._held += grad.nbytes
-        self.let_go(down_to=self.largest + min(self.largest // 2, DEPTH * self.conveyor.capacity))
+        least = min(self.largest // 2, DEPTH * self.conveyor.capacity)
+        while self._held - (size := self._leaving[0].grad.nbytes) > max(3 * size // 4, least):
+            self._let_go_of_oldest()
 
-    def let_go(self, down_to: int) -> None:
-        while self._leaving and self._held > down_to:
-            oldest = self._leaving.popleft()
-            for lane in (oldest.lane, self.conveyor.device.compute()):  # before its memory can be used again
-                lane.wait_for(oldest.copied)
-            self._held -= oldest.grad.nbytes
+    def let_go(self) -> None:
+        while self._leaving:
+            self._let_go_of_oldest()
+
+    def _let_go_of_oldest(self) -> None:
+        oldest = self._leaving.popleft()
+        for lane in (oldest.lane, self.conveyor.device.compute()):  # before its memory can be used again
+            lane.wait_for(oldest.copied)
+        self._held -= oldest.grad.nbytes
 
 
 class Sum:
@@ -146,7 +154,7 @@ class Sum:
         length = min(max((conveyor.capacity - ALIGNMENT) // width // _CHUNK, 1) * _CHUNK, len(new))
         starts, squares = range(0, len(new), length), []
         backend = self._backends.for_sums(grad.device, new.dtype)
-        conveyor.make_room([length * width + ALIGNMENT] * len(starts))
+        conveyor.make_room([length * width + ALIGNMENT] * DEPTH)
         conveyor.expect_uploads([old.data_ptr()])
         device.adding.wait_for(compute.mark())
         for start in starts:
@@ -207,7 +215,7 @@ class Sums:
     def finish(self) -> None:
         """Has the gradients' streams wait until they have been read, and lets go of them. The host doesn't wait."""
         for link in self._links.values():
-            link.let_go(down_to=-1)
+            link.let_go()
 
     def squares(self, sums: Sequence[Sum]) -> Tensor:
         """As `local_sums` gives them. If all are known and on one device, they stay there, with no wait."""

@@ -30,7 +30,7 @@ def plan(
     dtype: torch.dtype | None = None,
     optimizer: str = "lean_adamw",
 ) -> PlanReport:
-    """A printable report of the memory that training takes under each sensible configuration, and which of them fit.
+    """A printable report of the memory and the added time of each sensible configuration, and which of them fit.
 
     Args:
         gpu: The memory of one GPU, in bytes or as text such as `"24GB"`.
@@ -68,7 +68,8 @@ def plan_model(
         activation_checkpointing,
         one_of("optimizer", optimizer, OPTIMIZERS),
     )
-    rows = tuple(estimate(job, options) for options in configurations_for(job.optimizer))
+    rows = [estimate(job, options) for options in configurations_for(job.optimizer)]
+    rows.sort(key=lambda row: (row.options.get("gradients") == "release", row.estimated_added_seconds))
     return PlanReport(
         job.model.parameters,
         job.model.trainable,
@@ -78,7 +79,7 @@ def plan_model(
         batch_size,
         sequence_length,
         activation_checkpointing,
-        rows,
+        tuple(rows),
     )
 
 

@@ -15,8 +15,10 @@ from leanadam.formats.coding import choose_coding
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import completed, read_group
 from leanadam.options.settings import read_settings
+from leanadam.placement.ring import DEFAULT_BUFFER_BYTES
 from leanadam.planner.models import Model, Weight
 from leanadam.planner.report import Estimate
+from leanadam.planner.times import Volumes, added_seconds
 from leanadam.rules import RULES, Rule
 from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes, scratch_bytes
 from leanadam.step.stepper import Stepper
@@ -26,26 +28,30 @@ _GPU = torch.device("cuda")
 _RUNTIME_DEVICE_BYTES, _RUNTIME_HOST_BYTES = 10**9, 4 * 10**9  # of a process, before it holds any tensor
 _FILLS_BUFFERS = 10**10  # elements
 
+_SWAPPED = {"state": "int8", "placement": "swap"}
 _ON_HOST = {"state": "int8", "weights": "stochastic", "placement": "cpu"}
 _ON_DISK = {"placement": "disk", "offload_dir": "offload"}
 CONFIGURATIONS: tuple[dict[str, str], ...] = (
     {"state": "fp32"},
     {"state": "int8"},
     {"state": "fp32", "placement": "swap"},
-    {"state": "int8", "placement": "swap"},
+    _SWAPPED,
     {"state": "int4"},
     {"state": "fp32", "weights": "exact", "placement": "cpu"},
     _ON_HOST,
     {"state": "fp32", "weights": "exact", "placement": "cpu", "gradients": "offload"},
+    {**_SWAPPED, "gradients": "offload"},
+    {**_SWAPPED, "gradients": "offload", "accumulate_in": "bf16"},
     {**_ON_HOST, "gradients": "offload"},
     {**_ON_HOST, "gradients": "offload", "accumulate_in": "bf16"},
     {"state": "int8", **_ON_DISK, "gradients": "offload", "accumulate_in": "bf16"},
     {"state": "int8", "gradients": "release"},
     {"state": "int4", "gradients": "release"},
+    {**_SWAPPED, "gradients": "release"},
     {**_ON_HOST, "gradients": "release"},
     {"state": "int8", **_ON_DISK, "gradients": "release"},
 )
-"""In the order to try them: first what costs the least in time and in fidelity, and last what can't clip."""
+"""Of two that take the same time, the one that keeps more precision comes first."""
 
 
 class Job(NamedTuple):
@@ -74,12 +80,21 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
     gradients = (
         min(2 * largest, _shard_bytes(trained, 1)) if "gradients" in options else _shard_bytes(trained, job.gpus)
     )
+    if options.get("gradients") == "offload":  # for those that are on their way to the host
+        gradients += min(DEFAULT_BUFFER_BYTES, largest)
     if job.gpus > 1:  # FSDP2 holds two layers whole, and the embeddings, and one layer's whole gradients
         layer = _shard_bytes(counts, 1) // job.model.layers
         weights, gradients = weights + 2 * layer + 2 * largest, gradients + layer
     activations = _activation_bytes(job)
     device = weights + gradients + optimizer["device"] + activations + _RUNTIME_DEVICE_BYTES
     host = job.gpus * (optimizer["host"] + _RUNTIME_HOST_BYTES)
+    volumes = Volumes(
+        state=optimizer["offloaded state"] if "placement" in options else 0,
+        weights=_shard_bytes(trained, job.gpus),
+        largest_share=largest / _shard_bytes(trained, 1),
+        backward_operations=(4 + 2 * job.checkpointing) * job.tokens * sum(n * each.size for each, n in counts.items()),
+        gpus=job.gpus,
+    )
     return Estimate(
         options=dict(options),
         fits=device <= job.gpu and host <= job.ram,
@@ -93,13 +108,14 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
         optimizer_host_bytes=job.gpus * optimizer["host"],
         optimizer=job.optimizer,
         scratch_bytes=optimizer["scratch"],
+        estimated_added_seconds=added_seconds(options, volumes),
     )
 
 
 def optimizer_bytes(
     weights: tuple[Weight, ...], ranks: int, options: dict[str, str], optimizer: str = "lean_adamw"
 ) -> Counter[str]:
-    """By tier, as the first rank's `memory()` will give them, and the `torch` backend's scratch on the GPU."""
+    """By tier, as the first rank's `memory()` gives them. Also the `torch` backend's scratch, and offloaded state."""
     stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
     storage = read_group(completed({"rule": _rule_of(optimizer).name}, options)).storage
     trained = [weight for weight in weights if weight.trains]
@@ -109,6 +125,7 @@ def optimizer_bytes(
         shard = Shard.whole(weight.shape)._replace(local_shape=weight.on_first_of(ranks).shape)
         states[weight] = Stored.empty(coding, shard, _GPU, weight.dtype)
         tiers.update({tier: count * size for tier, size in bytes_by_tier(states[weight], stepper.placement).items()})
+    tiers["offloaded state"] = tiers["host"] + tiers["disk"]
     in_order = [states[weight] for weight in trained]
     enough = list(_enough_to_fill_buffers(in_order))
     tiers.update(forecast_buffer_bytes(stepper, enough))

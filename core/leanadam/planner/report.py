@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from leanadam.config import VARIANTS
 from leanadam.options.checks import readable_size
+from leanadam.planner.times import ASSUMED
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Estimate:
     """A name from `leanadam.VARIANTS`."""
     scratch_bytes: int = 0
     """The most that a step adds on the `torch` backend. No total has it, since it shrinks with the free memory."""
+    estimated_added_seconds: float = 0.0
+    """That offloading adds to a step of one micro-batch."""
 
     def lines(self) -> dict[str, str]:
         """What to paste, by framework."""
@@ -54,7 +57,7 @@ class PlanReport:
     sequence_length: int
     activation_checkpointing: bool
     configurations: tuple[Estimate, ...]
-    """In the order to try them."""
+    """By the time that they add. Those that can neither clip nor accumulate come last."""
 
     @property
     def best(self) -> Estimate | None:
@@ -73,13 +76,14 @@ class PlanReport:
             f"{self.sequence_length} tokens {'with' if self.activation_checkpointing else 'without'} checkpointing).",
             "The totals allow 1 GB of GPU and 4 GB of RAM for each process's runtime.",
             f"On Ascend and Apple's GPUs a step also borrows up to {readable_size(first.scratch_bytes)}, if free.",
+            f"Time is an estimate of what offloading adds to a step, with {ASSUMED}.",
             "",
-            "fits     GPU     RAM    disk  (GB)",
+            "fits  GPU GB  RAM GB disk GB  time s",
         ]
         for each in self.configurations:
             sizes = "".join(f"{size / 1e9:8.1f}" for size in (each.device_bytes, each.host_bytes, each.disk_bytes))
             options = " ".join(f"{key}={value}" for key, value in each.options.items() if key != "offload_dir")
-            lines.append(f"{'yes' if each.fits else 'no':4}{sizes}  {options}")
+            lines.append(f"{'yes' if each.fits else 'no':4}{sizes}{each.estimated_added_seconds:+8.2f}  {options}")
         if self.best is None:
             return "\n".join([*lines, "", "None fits. Try shorter sequences, more GPUs, or training fewer parameters."])
         limit = " It can neither clip nor accumulate." * (self.best.options.get("gradients") == "release")

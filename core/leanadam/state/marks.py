@@ -74,7 +74,7 @@ def read_values(entry: Mapping[str, Any], specs: Iterable[TensorSpec], empty: St
 
 def refuse_damage(stored: Stored) -> None:
     for tile in stored.tiles(2**24):  # only a sliver of each is read, and each costs a wait for the device
-        with fast_shifts(stored.device):
+        with fast_shifts(stored.rests_on()):
             damage = stored.coding.format.damage(stored.cut(tile))
         if damage:
             raise UnreadableError(damage)

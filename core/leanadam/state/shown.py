@@ -54,6 +54,7 @@ class Kept:
             return self.as_kept().contiguous().to(device)
 
     def write(self, values: Tensor) -> None:
+        self._claim()
         self.values = self.values.contiguous().copy_(values)
 
 

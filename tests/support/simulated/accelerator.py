@@ -90,6 +90,9 @@ class DeviceTensor(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def __deepcopy__(self, memo):
+        return self.clone()
+
     def __reduce_ex__(self, protocol):
         return self.cpu().__reduce_ex__(protocol)
 
