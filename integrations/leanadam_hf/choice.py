@@ -51,7 +51,7 @@ def _refuse_conflicts(gradients: str, args: Any) -> None:
         "gradient_accumulation_steps=1": gradients == "release" and args.gradient_accumulation_steps > 1,
     }
     if needed := [remedy for remedy, applies in remedies.items() if applies]:
-        other = " gradients=offload clips and accumulates." * (gradients == "release")
+        other = " gradients=offload clips, accumulates and unscales." * (gradients == "release")
         raise ValueError(f"gradients={gradients} needs TrainingArguments with {', and '.join(needed)}.{other}")
 
 

@@ -19,6 +19,7 @@ from support.training import assert_same, gradient, params_of, randn
 pytestmark = pytest.mark.filterwarnings("ignore:leanadam could not pin", "ignore:torch_npu's fused")
 
 PLACEMENTS = ["device", "swap", "cpu", "disk"]
+ON_EVERY_RUN = "clip_by_norm_2", "write_through_views", "grad_scaler", "add_noise_from_a_buffer_that_is_used_again"
 
 
 def build(params, placement, folder, **options):
@@ -142,6 +143,8 @@ def test_a_hook_waits_for_a_gradient_that_fsdp2_is_still_copying_to_the_host(dev
 @pytest.mark.parametrize("name", LOOPS)
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph", "ignore:grad and param do not obey")
 def test_a_loop_gives_the_result_that_it_gives_on_the_cpu(device, request, monkeypatch, name):
+    if name not in ON_EVERY_RUN and not request.config.getoption("full"):
+        pytest.skip("run with --full")
     if device.type == "npu":  # two of the loops need fp64
         monkeypatch.setattr(request.getfixturevalue("simulator").METER, "is_ascend", False)
     options = {"lr": 0.01, "eps": 0.1}

@@ -62,14 +62,14 @@ def under_fsdp2():
     def pair(gradients, *arguments, model=sharded, **keywords):
         return [fit(model(), mode, *arguments, **keywords) for mode in ("keep", gradients)]
 
-    read, Offloaded.read = Offloaded.read, None  # nothing among the first runs may bring a gradient back
+    fetch, Offloaded.fetch = Offloaded.fetch, None  # nothing among the first runs may bring a gradient back
     pairs = [
         pair("offload", 4, max_grad_norm=0.1),
         pair("offload", 2, clip(0.1), overflows=True),
         pair("offload", 2, clip(0.01, math.inf)),
         pair("release", 1, clip(math.inf)),
     ]
-    Offloaded.read = read
+    Offloaded.fetch = fetch
     return [
         *pairs,
         pair("offload", 2, lambda params: [param.grad.clamp_(-0.01, 0.01).full_tensor() for param in params]),
@@ -87,6 +87,10 @@ def beside_ddp():
     with pytest.raises(RuntimeError, match="release"):
         fit(model := beside_plain_parameters(), "release", 1, average)
     assert_same(model[3].weight, make_network()[3].weight)
+
+    with pytest.raises(RuntimeError, match="can't clip"):
+        fit(model := sharded(), "release", 1, clip(0.001))
+    assert_same([param.full_tensor() for param in model.parameters()], list(make_network().parameters()))
 
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     ddp = fit(DistributedDataParallel(make_network()), "keep")

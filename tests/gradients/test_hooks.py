@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import weakref
 
@@ -141,4 +142,6 @@ def test_pickled_groups_and_parameters_need_no_leanadam(gradients):
     model[0].weight.note = "the user's"
     optimizer = leanadam.AdamW(model.parameters(), gradients=gradients)
     assert b"leanadam" not in (pickled := pickle.dumps(optimizer.param_groups))
-    assert pickle.loads(pickled)[0]["params"][0].note == "the user's"
+    assert len(pickle.loads(pickled)[0]["params"]) == 6
+    torch.save(model[0].weight, file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).note == "the user's"

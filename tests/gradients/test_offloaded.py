@@ -22,6 +22,21 @@ def test_a_loop_gives_torchs_result(name):
     torch.testing.assert_close(outcome(name, offloading), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["clip_by_norm_2", "mask", "write_by_index", "norms_of_parts", "exchange_data"])
+def test_a_gradient_has_its_parameters_strides(name):
+    def transposed(factory, params):
+        for param in params[::2]:
+            param.data = param.data.t().contiguous().t()
+        return factory(params)
+
+    run = Run(functools.partial(transposed, offloading))
+    run.backward()
+    assert run.grads[0].stride() == run.params[0].stride() == (1, 12)
+    factories = offloading, functools.partial(torch.optim.AdamW, **OPTIONS)
+    outcomes = (outcome(name, functools.partial(transposed, factory)) for factory in factories)
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
+
+
 def test_a_loop_that_never_calls_zero_grad_starts_each_step_afresh():
     careless, careful = Run(offloading), Run(offloading)
     for run in (careless, careful):

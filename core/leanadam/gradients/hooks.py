@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # `torch.compiler.disable` would import the compiler, for seconds
 
 from leanadam.options.groups import Groups, Member, members
 
@@ -77,6 +79,7 @@ class Hooks:
         self._lists.append(weakref.ref(params, changed))
         self._attach_in(number, range(len(params)), reclaim=True)
 
+    @_disable_dynamo
     def follow(self, reclaim: bool) -> None:
         """Hooks the trainable parameters as they are now. To `reclaim` takes them from a newer optimizer too."""
         gone = set(self._by_id)
@@ -144,10 +147,10 @@ class _Params(list[Tensor]):
 
 
 class _Attributes(dict[str, Any]):
-    """A dict that can be weakly referred to. A copy is a plain one."""
+    """A dict that can be weakly referred to. A copy is of a class that loads with `weights_only=True`."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (), None, None, iter(self.items())
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def detach(params: Iterable[Tensor]) -> None:

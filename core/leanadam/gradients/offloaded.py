@@ -34,7 +34,7 @@ class Offloaded(Taken):
             self._values = (self.sum.edit() if self.sum.is_empty else self.sum.values).view(self.shape)
         return self._values
 
-    def read(self, device: torch.device) -> Tensor:
+    def fetch(self, device: torch.device) -> Tensor:
         if self.sum.is_empty:
             self.sum.edit()
         values = self.sum.read().to(device)
@@ -43,7 +43,7 @@ class Offloaded(Taken):
             values = values.to(self._wide) * factor
         return values.to(self.dtype)
 
-    def write(self, values: Tensor) -> None:
+    def replace(self, values: Tensor) -> None:
         self.zero()
         self.sum.add(values.to(self.device))
         self._sums.finish()

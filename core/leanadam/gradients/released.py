@@ -47,7 +47,7 @@ class Released(Taken):
         super().__init__(grad)
         self.squares, self._label, self._verdicts = squares, label, verdicts
 
-    def read(self, device: torch.device) -> Tensor:
+    def fetch(self, device: torch.device) -> Tensor:
         """Programs that log their gradients go on running, and any way to the 2-norm or to finiteness is right."""
         warnings.warn(
             "A gradient was read after gradients='release' had freed it. Only its 2-norm is known, so every element "
@@ -56,9 +56,9 @@ class Released(Taken):
             stacklevel=2,
         )
         mean = (self.squares[0, 0] / max(self.shape.numel(), 1)).sqrt()
-        return mean.to(self.dtype).to(device).expand(self.shape).contiguous()
+        return mean.to(self.dtype).to(device).expand(self.shape)
 
-    def write(self, values: Tensor) -> None:
+    def replace(self, values: Tensor) -> None:
         self.before_mutation()
 
     def norm(self, order: float) -> Tensor | None:

@@ -32,13 +32,25 @@ class Taken(abc.ABC):
 
     def __init__(self, grad: Tensor) -> None:
         self.shape, self.dtype, self.device = grad.shape, grad.dtype, grad.device
+        self._order = [*range(grad.ndim)]
+        """Of the dimensions in memory, which the stand-in keeps: autograd expects its parameter's."""
+        if not grad.is_contiguous():
+            self._order.sort(key=grad.stride, reverse=True)
+        self.outline = torch.empty_permuted(self.shape, self._order, dtype=self.dtype, device="meta")
         self.stand_ins: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
 
-    @abc.abstractmethod
-    def read(self, device: torch.device) -> Tensor: ...
+    def read(self, device: torch.device) -> Tensor:
+        return self.fetch(device).permute(self._order).contiguous()
+
+    def write(self, values: Tensor) -> None:
+        self.replace(values.as_strided(self.shape, self.outline.stride()))
 
     @abc.abstractmethod
-    def write(self, values: Tensor) -> None: ...
+    def fetch(self, device: torch.device) -> Tensor:
+        """The values, in the gradient's shape and dtype."""
+
+    @abc.abstractmethod
+    def replace(self, values: Tensor) -> None: ...
 
     @abc.abstractmethod
     def norm(self, order: float) -> Tensor | None:
@@ -63,17 +75,19 @@ class Taken(abc.ABC):
 
     def standing_in_for(self, grad: Tensor) -> Tensor:
         """`grad` is split as its parameter is."""
-        return with_local(grad, Gradient.of(self, self.shape, self.dtype, self.device))
+        return with_local(grad, Gradient(self, self.outline, self.device))
 
 
 def keeper_of(grad: Tensor | None) -> Taken | None:
     """If `grad` stands in for a taken gradient just as it was."""
     part = local(grad) if is_distributed(grad) else grad
-    return keeper if (keeper := _whole(part)) and part is not None and part.shape == keeper.shape else None
+    if part is None or not (keeper := _whole(part)):
+        return None
+    return keeper if _lies_as(part, keeper) else None
 
 
 class Gradient(StandIn):
-    def __init__(self, keeper: Keeper, *_: object) -> None:
+    def __init__(self, keeper: Keeper, outline: Tensor, device: torch.device) -> None:
         if isinstance(keeper, Taken):
             keeper.stand_ins[id(self)] = self
 
@@ -107,7 +121,7 @@ class Gradient(StandIn):
     def data(self, values: Tensor) -> None:
         """As in torch, views that were taken before keep the old values. `Module.to` changes dtypes and devices so."""
         old = self.keeper
-        if _whole(self) is old is keeper_of(values) and self.shape == values.shape:  # as after `grad.data *= 2`
+        if keeper_of(self) is old is keeper_of(values):  # as after `grad.data *= 2`
             return
         if isinstance(old, Taken):
             old.before_mutation()
@@ -147,11 +161,17 @@ def _mutates(op: Any) -> bool:
 
 
 def _whole(tensor: object) -> Taken | None:
-    """The keeper, if `tensor` is all of its values in their order."""
+    """The keeper, if `tensor` has each of its values once."""
     if not (isinstance(tensor, Gradient) and isinstance(keeper := tensor.keeper, Taken)):
         return None
-    is_whole = tensor.dtype == keeper.dtype and tensor.numel() == keeper.shape.numel() and tensor.is_contiguous()
-    return keeper if is_whole else None
+    has_all = tensor.dtype == keeper.dtype and tensor.numel() == keeper.shape.numel()
+    return keeper if has_all and (tensor.is_contiguous() or _lies_as(tensor, keeper)) else None
+
+
+def _lies_as(tensor: Tensor, keeper: Taken) -> bool:
+    """Whether each element is the keeper's at the same index."""
+    are_contiguous = tensor.is_contiguous() and keeper.outline.is_contiguous()
+    return tensor.shape == keeper.shape and (are_contiguous or tensor.stride() == keeper.outline.stride())
 
 
 def _short_cut(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -214,7 +234,7 @@ def _divide(keeper: Taken, grad: Tensor, other: Any, rounding_mode: str | None =
 def _add(keeper: Taken, grad: Tensor, other: Any, alpha: float = 1) -> Any:
     if alpha != 1 or not isinstance(other, Tensor) or isinstance(other, StandIn) or not other.is_floating_point():
         return NotImplemented
-    if other.layout is not torch.strided or not (grad.shape == other.shape == keeper.shape):
+    if other.layout is not torch.strided or other.shape != grad.shape or not _lies_as(grad, keeper):
         return NotImplemented
     if other.device != grad.device:
         return NotImplemented
