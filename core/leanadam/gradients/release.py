@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from leanadam.backends.norms import local_sums, total_norm
+from leanadam.gradients.heap import Heap
 from leanadam.gradients.hooks import Hook
 from leanadam.gradients.keep import Step
 from leanadam.gradients.parking import Parking
@@ -43,7 +44,7 @@ class Release(Taking):
         super().__init__(step)
         self._updates: dict[Hook, _Update] = {}
         """Since the last `step()`."""
-        self._verdicts = Verdicts()
+        self._verdicts, self._heap = Verdicts(), Heap()
         self._trial: Parking | None = Parking()
 
     def gather(self) -> None:
@@ -69,6 +70,7 @@ class Release(Taking):
             member, _, own_options, parked = self._updates.pop(hook)
             member.param.grad = None
             if parked:
+                self._heap.will_free(local(member.param).nbytes if member.param.is_cpu else 0)
                 self._step.step_one(self.optimizer, member, parked(), own_options)
         self._trial = None if was_trial else self._trial
         if any(options[number].hyperparameters != each.hyperparameters for number, each in used.items()):
@@ -142,5 +144,6 @@ class Release(Taking):
         self._updates[hook] = _Update(member, keeper, options, parked)
         if not parked:
             self._step.step_one(self.optimizer, member, part, options)
+        self._heap.will_free(part.nbytes if part.is_cpu else 0)
         if is_in_backward():
             guard(param)
