@@ -47,6 +47,7 @@ from leanadam.state.callers import (
     ZeroWrapper,
     is_for_distributed_checkpoint,
     is_for_moving_to_the_device,
+    is_read_for_a_replacement,
     whole_being_loaded,
 )
 from leanadam.state.entry import ParamState
@@ -107,6 +108,22 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.begin(self)
         if self._stepper.zero:
             self._stepper.zero.before_load(functools.partial(load_own_part, self))
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        if is_read_for_a_replacement():
+            raise RuntimeError(
+                "accelerate would replace leanadam's optimizer with DeepSpeedCPUAdam, which has fp32 state and L2 "
+                'decay. Set "zero_force_ds_cpu_optimizer": false in the DeepSpeed config, which is '
+                "accelerator.state.deepspeed_plugin.deepspeed_config if there is no file."
+            )
+        if "defaults" not in self.__dict__:  # as in Lightning's wrapper, which then asks the optimizer that it wraps
+            raise AttributeError("defaults")
+        return self.__dict__["defaults"]  # type: ignore[no-any-return]
+
+    @defaults.setter
+    def defaults(self, defaults: dict[str, Any]) -> None:
+        self.__dict__["defaults"] = defaults
 
     @property
     def grad_norm(self) -> float | None:

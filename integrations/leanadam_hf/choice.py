@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from leanadam_hf import under_deepspeed
 
 if TYPE_CHECKING:
     import leanadam
@@ -18,6 +22,30 @@ def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any
         args: The `TrainingArguments`. They give the rate, betas, any epsilon and the decay, and `optim_args` the rest.
         model: Needed for `embedding_state`.
     """
+    choice = _Choice(choose(optim, args, model))
+    choice.optim, choice.args, choice.unedited = optim, args, choose(optim, args, model)[1]
+    return choice
+
+
+class _Choice(tuple[type, dict[str, Any]]):
+    """The Trainer unpacks it for each run, and each trial of a search has other arguments and a new model."""
+
+    optim: str | leanadam.Config
+    args: Any
+    unedited: dict[str, Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer: Any = sys._getframe(1).f_locals.get("self")  # it has no other way to the trial's model
+        if getattr(trainer, "optimizer_cls_and_kwargs", None) is not self:
+            return super().__iter__()
+        now = choose(self.optim, self.args, getattr(trainer, "model", None))[1]
+        if not getattr(trainer, "model_init", None):
+            now.pop("state_overrides", None)
+        return iter((self[0], self[1] | {key: now[key] for key in now if now[key] != self.unedited.get(key)}))
+
+
+def choose(optim: str | leanadam.Config, args: Any, model: Any) -> tuple[type, dict[str, Any]]:
+    """For the arguments and the model as they are now."""
     import leanadam  # only now, since `python -m leanadam_hf` leaves it to the script to import torch
 
     options = {
@@ -36,9 +64,14 @@ def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any
     if config.weight_decay != args.weight_decay:
         raise ValueError("The Trainer would override the optimizer's weight_decay: set it in TrainingArguments alone.")
     _refuse_conflicts(config.gradients, args)
+    under_deepspeed.keep_the_choice(args)
     keywords = config.keywords()
     if config.embedding_state is not None:
         keywords["state_overrides"] = dict.fromkeys(_embedding_weights(model), config.embedding_state)
+        if under_deepspeed.config_of(args):
+            from leanadam_hf.regrouping import OverridesAsGroups
+
+            return OverridesAsGroups, keywords | {"optimizer_class": config.optimizer_class}
     return config.optimizer_class, keywords
 
 
@@ -46,7 +79,7 @@ def _refuse_conflicts(gradients: str, args: Any) -> None:
     remedies = {
         "bf16=True in place of fp16=True, whose GradScaler must see the gradients": gradients == "release"
         and args.fp16,
-        "FSDP2 in place of DeepSpeed": gradients != "keep" and args.deepspeed,
+        "FSDP2 in place of DeepSpeed": gradients != "keep" and under_deepspeed.config_of(args),
         "max_grad_norm=0, since it can't clip": gradients == "release" and args.max_grad_norm,
         "gradient_accumulation_steps=1": gradients == "release" and args.gradient_accumulation_steps > 1,
     }

@@ -11,10 +11,14 @@ from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
-from leanadam_hf.choice import optimizer_cls_and_kwargs
+from leanadam_hf import under_deepspeed
+from leanadam_hf.choice import choose
 
 _log = logging.getLogger("leanadam_hf")
 _undo_by_module: dict[str, ExitStack] = {}
+
+_OURS = " (needs leanadam_hf.register())"
+"""Follows a name that the Trainer has too, in a pickle. A worker's stock Trainer then shows it in its refusal."""
 
 
 def register() -> None:
@@ -51,21 +55,35 @@ def _extend_names(module: Any, undo: ExitStack) -> None:
     for name in leanadam.VARIANTS:
         if name not in {member.value for member in names}:
             _add_member(names, name, undo)
-        elif os.environ.get("LOCAL_RANK", "0") == "0":
+            continue
+        vars(names(name))["__reduce_ex__"] = functools.partial(_as_text, name + _OURS)
+        undo.callback(vars(names(name)).pop, "__reduce_ex__")
+        if os.environ.get("LOCAL_RANK", "0") == "0":
             _log.warning("optim='%s' now means leanadam's optimizer. bitsandbytes' is still 'adamw_bnb_8bit'.", name)
     stock = names._missing_
 
     def missing(cls: Any, value: object) -> Any:
-        return cls(leanadam.VARIANTS[str(value)].name) if value in leanadam.VARIANTS else stock(value)
+        return cls(name) if (name := _our_name(value)) else stock(value)
 
     undo.enter_context(mock.patch.object(names, "_missing_", classmethod(missing)))
+
+
+def _our_name(optim: object) -> str | None:
+    import leanadam
+
+    name = str(getattr(optim, "value", optim)).removesuffix(_OURS)
+    return leanadam.VARIANTS[name].name if name in leanadam.VARIANTS else None
+
+
+def _as_text(text: str, protocol: int) -> tuple[type, tuple[str]]:
+    """With a plain string, `training_args.bin` loads where leanadam is not installed."""
+    return str, (text,)
 
 
 def _add_member(names: Any, value: str, undo: ExitStack) -> None:
     member: Any = str.__new__(names, value)
     member._name_, member._value_ = value.upper(), value
-    # As a plain string, `training_args.bin` loads where leanadam is not installed.
-    member.__reduce_ex__ = lambda protocol: (str, (value,))
+    member.__reduce_ex__ = functools.partial(_as_text, value)
     for table, key in ((names._member_map_, member._name_), (names._value2member_map_, value)):
         table[key] = member
         undo.callback(table.pop, key)
@@ -74,21 +92,37 @@ def _add_member(names: Any, value: str, undo: ExitStack) -> None:
 
 
 def _extend_trainer(module: Any, undo: ExitStack) -> None:
+    import leanadam
+
+    trainer = module.Trainer
+    stock_choose, stock_train = trainer.get_optimizer_cls_and_kwargs, trainer.train
+
+    @functools.wraps(stock_choose)
+    def choose_by_name(args: Any, model: Any = None) -> Any:
+        return choose(name, args, model) if (name := _our_name(args.optim)) else stock_choose(args, model)
+
+    @functools.wraps(stock_train)
+    def train(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        """With an optimizer in DeepSpeed's config, the Trainer never asks for one."""
+        if _our_name(self.args.optim):
+            under_deepspeed.keep_the_choice(self.args)
+        elif isinstance(self.optimizer, leanadam.Optimizer) and not self.optimizer_cls_and_kwargs:
+            under_deepspeed.refuse_built_optimizer(self.args)
+        return stock_train(self, *arguments, **keywords)
+
+    undo.enter_context(mock.patch.object(trainer, "get_optimizer_cls_and_kwargs", staticmethod(choose_by_name)))
+    undo.enter_context(mock.patch.object(trainer, "train", train))
+    if hasattr(trainer, "_load_optimizer_and_scheduler"):  # private, and the patch only saves memory
+        _load_onto_the_host(trainer, undo)
+
+
+def _load_onto_the_host(trainer: Any, undo: ExitStack) -> None:
+    """With several processes the Trainer reads all the state onto each GPU, where it may not fit."""
     import torch
 
     import leanadam
 
-    trainer = module.Trainer
-    stock_choose, stock_load, stock_torch_load = (
-        trainer.get_optimizer_cls_and_kwargs,
-        trainer._load_optimizer_and_scheduler,
-        torch.load,
-    )
-
-    @functools.wraps(stock_choose)
-    def choose(args: Any, model: Any = None) -> Any:
-        name = getattr(args.optim, "value", args.optim)
-        return optimizer_cls_and_kwargs(name, args, model) if name in leanadam.VARIANTS else stock_choose(args, model)
+    stock_load, stock_torch_load = trainer._load_optimizer_and_scheduler, torch.load
 
     def onto_the_host(file: Any, *arguments: Any, **keywords: Any) -> Any:
         if "map_location" in keywords:
@@ -96,14 +130,12 @@ def _extend_trainer(module: Any, undo: ExitStack) -> None:
         return stock_torch_load(file, *arguments, **keywords)
 
     @functools.wraps(stock_load)
-    def load(self: Any, checkpoint: str | None) -> None:
-        """With several processes the Trainer reads all the state onto each GPU, where it may not fit."""
+    def load(self: Any, *arguments: Any, **keywords: Any) -> Any:
         with ExitStack() as stack:
             if isinstance(getattr(self.optimizer, "optimizer", self.optimizer), leanadam.Optimizer):
                 stack.enter_context(mock.patch.object(torch, "load", onto_the_host))
-            stock_load(self, checkpoint)
+            return stock_load(self, *arguments, **keywords)
 
-    undo.enter_context(mock.patch.object(trainer, "get_optimizer_cls_and_kwargs", staticmethod(choose)))
     undo.enter_context(mock.patch.object(trainer, "_load_optimizer_and_scheduler", load))
 
 

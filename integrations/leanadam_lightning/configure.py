@@ -48,6 +48,7 @@ def configure_optimizers(
         if config.gradients == "release":
             _refuse_for_release(trainer)
         built.register_step_post_hook(lambda *_: _log_norm(module, built.grad_norm))
+    _keep_under_deepspeed(getattr(module, "_trainer", None))
     if factor is None:
         return {"optimizer": built}
     # A function stays out of checkpoints.
@@ -66,6 +67,14 @@ def _refuse_for_release(trainer: Any) -> None:
             f"gradients='release' needs a Trainer with {', and '.join(needed)}. "
             "gradients='offload' clips, accumulates and unscales."
         )
+
+
+def _keep_under_deepspeed(trainer: Any) -> None:
+    """With `offload_optimizer`, DeepSpeed takes no optimizer but its own unless its config says so."""
+    config = getattr(getattr(trainer, "strategy", None), "config", None)
+    if isinstance(config, dict) and "zero_optimization" in config:
+        config.setdefault("zero_force_ds_cpu_optimizer", False)
+        config.setdefault("zero_allow_untested_optimizer", True)
 
 
 def _log_norm(module: Any, norm: float | None) -> None:
@@ -102,4 +111,6 @@ def _is_bias_or_norm(module: nn.Module, name: str) -> bool:
     path, _, own_name = name.rpartition(".")
     owner = module.get_submodule(path)
     is_norm = "Norm" in type(owner).__name__ and not any(owner.children())
-    return is_norm or own_name.endswith("bias") or module.get_parameter(name).ndim < 2
+    param = module.get_parameter(name)
+    shape = getattr(param, "ds_shape", param.shape)  # DeepSpeed's ZeRO-3 leaves every parameter an empty vector
+    return is_norm or own_name.endswith("bias") or len(shape) < 2

@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import accelerate
 import pytest
 import torch
 import transformers
+from transformers.trainer_utils import HPSearchBackend
 from transformers.training_args import OptimizerNames
 
 import leanadam
@@ -140,6 +142,44 @@ def test_saved_arguments_load_without_the_adapter(tmp_path):
     torch.save(make_trainer(tmp_path, optim="lean_adamw").args, tmp_path / "training_args.bin")
     leanadam_hf.unregister()
     assert torch.load(tmp_path / "training_args.bin", weights_only=False).optim == "lean_adamw"
+
+
+@pytest.mark.usefixtures("registered")
+def test_a_worker_that_has_not_registered_refuses_adamw_8bit_and_names_the_remedy(tmp_path):
+    sent = pickle.dumps(make_arguments(tmp_path, optim="adamw_8bit"))
+    assert transformers.Trainer.get_optimizer_cls_and_kwargs(pickle.loads(sent))[0] is leanadam.AdamW8bit
+    leanadam_hf.unregister()
+    with pytest.raises(ValueError, match=r"leanadam_hf\.register"):
+        transformers.Trainer.get_optimizer_cls_and_kwargs(pickle.loads(sent))
+    assert pickle.loads(pickle.dumps(OptimizerNames.ADAMW_8BIT)) is OptimizerNames.ADAMW_8BIT
+
+
+def test_register_survives_a_renamed_private_method(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_load_optimizer_and_scheduler")
+    try:
+        leanadam_hf.register()
+        assert type(make_trainer(tmp_path, optim="adamw_4bit").create_optimizer()) is leanadam.AdamW4bit
+    finally:
+        leanadam_hf.unregister()
+
+
+@pytest.mark.parametrize("in_a_worker", [False, True])
+def test_a_searchs_trial_gets_its_rate_and_its_model_on_the_route_with_no_patching(tmp_path, in_a_worker):
+    arguments = make_arguments(tmp_path, optim_args="embedding_state=fp32", max_steps=1, save_strategy="no")
+    choice = leanadam_hf.optimizer_cls_and_kwargs("adamw_8bit", arguments, make_model())
+    choice[1]["seed"] = 7
+    if in_a_worker:
+        arguments, choice = pickle.loads(pickle.dumps((arguments, choice)))
+    trainer = transformers.Trainer(
+        None, arguments, None, rows(), model_init=make_model, optimizer_cls_and_kwargs=choice
+    )
+    trainer.hp_search_backend = HPSearchBackend.RAY
+    trainer._hp_search_setup({"learning_rate": 0.5, "weight_decay": 0.25})  # as each trial does
+    trainer.hp_search_backend = None
+    trainer.train()
+    assert [trainer.optimizer.param_groups[0][key] for key in ("initial_lr", "weight_decay", "seed")] == [0.5, 0.25, 7]
+    formats = {tensor.shape: tensor.format for tensor in trainer.optimizer.optimizer.memory().tensors}
+    assert (formats[128, 64], formats[64, 192]) == ("fp32", "int8")
 
 
 def test_unregister_undoes_register(tmp_path):

@@ -16,14 +16,14 @@ multiprocessing.set_forkserver_preload(
 )
 
 
-def on_ranks(count, function, *arguments, join_group=True):
+def on_ranks(count, function, *arguments, join_group=True, start_method="forkserver"):
     """Each rank's result, in order. Without `join_group` they get torchrun's variables, and are left to join."""
     with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
         probe.close()
         details = count, port, Path(folder), join_group, function, arguments
-        torch.multiprocessing.start_processes(_rank, details, count, start_method="forkserver")
+        torch.multiprocessing.start_processes(_rank, details, count, start_method=start_method)
         return [torch.load(Path(folder) / f"{rank}.pt", weights_only=False) for rank in range(count)]
 
 

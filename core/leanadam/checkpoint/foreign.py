@@ -77,7 +77,8 @@ def refuse_partitions(checkpoint: Mapping[str, Any]) -> None:
     if any(key in each for each in (checkpoint, inner) if isinstance(each, Mapping) for key in _ZERO_KEYS):
         raise ValueError(
             "The checkpoint is one of DeepSpeed ZeRO's flat partitions, which can't be told apart by parameter. "
-            "Get the weights with DeepSpeed's zero_to_fp32.py, and go on with fresh optimizer state."
+            "Resume through DeepSpeed's load_checkpoint, or get the weights with its zero_to_fp32.py and go on with "
+            "fresh optimizer state."
         )
 
 

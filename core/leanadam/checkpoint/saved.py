@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leanadam.checkpoint.entries import claimed_shape, is_ours, read_entry
-from leanadam.checkpoint.foreign import author, refuse_partitions
+from leanadam.checkpoint.foreign import author
 from leanadam.checkpoint.outline import read_outline
 from leanadam.checkpoint.pickles import Opaque
 from leanadam.formats import FP64
@@ -73,11 +73,9 @@ def _search(value: Any, place: str, depth: int, seen: set[int]) -> Iterator[tupl
     if not isinstance(value, Mapping | list | tuple) or id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, MutableMapping):
-        refuse_partitions(value)
-        if "param_groups" in value:
-            yield place, value
-            return
+    if isinstance(value, MutableMapping) and "param_groups" in value:
+        yield place, value
+        return
     if depth:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _search(item, f"{place}[{key!r}]", depth - 1, seen)

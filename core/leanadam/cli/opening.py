@@ -52,8 +52,8 @@ def _why_no_file(folder: Path) -> str:
             f"{metadata.parent} is a distributed checkpoint. Make one file of it first, with "
             f"`python -m torch.distributed.checkpoint.format_utils dcp_to_torch {metadata.parent} whole.pt`."
         )
-    if any(folder.glob("global_step*")):
-        return f"{folder} is a checkpoint of DeepSpeed's: name a *_states.pt file in its global_step folder."
+    if any(folder.glob("*/*_optim_states.pt")) or any(folder.glob("global_step*")):
+        return f"{folder} is a checkpoint of DeepSpeed's: name one rank's *_optim_states.pt, in global_stepN."
     if (folder / "trainer_state.json").exists() or re.fullmatch(r"checkpoint-\d+", folder.name):
         return f"{folder} has no optimizer.pt: it was saved with save_only_model, or not to the end. Name another."
     files = sorted(each.name for each in folder.iterdir() if each.suffix in (".ckpt", ".pt", ".pth"))

@@ -17,6 +17,8 @@ from torch import Tensor
 from leanadam.cli.opening import OPTIMIZER_FILES, progress_bar, read_checked
 
 _MODEL_KEYS = ("state_dict", "model", "model_state_dict", "module")
+_ZERO_KEYS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
+"""Under these, a shard of DeepSpeed's has a list of its master weights."""
 _MODEL_FILES = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _DEEPEST = 3
 _CHUNK = 2**20
@@ -64,8 +66,9 @@ def _models_in(value: Any, place: str, shapes: Collection[Any], depth: int) -> I
     """
     if not isinstance(value, Mapping | list | tuple) or (isinstance(value, Mapping) and "param_groups" in value):
         return
-    tensors = _floats(value)
-    has_usual_key = place.endswith(tuple(f"[{key!r}]" for key in _MODEL_KEYS))
+    is_partitioned = place.endswith(tuple(f"[{key!r}]" for key in _ZERO_KEYS))
+    tensors = _floats({f"partition {n}": each for n, each in enumerate(value)} if is_partitioned else value)
+    has_usual_key = is_partitioned or place.endswith(tuple(f"[{key!r}]" for key in _MODEL_KEYS))
     if tensors and (has_usual_key or any(each.ndim and tuple(each.shape) in shapes for each in tensors.values())):
         yield place or "the top level", tensors
     if depth:

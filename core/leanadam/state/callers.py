@@ -58,9 +58,15 @@ def whole_being_loaded(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, A
     return None
 
 
-def is_under_deepspeed() -> bool:
-    """It swaps the parameters for flat partitions, so that a norm would be of one. The keyword is `process_group`."""
-    return any(frames_of("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"))
+def calling_deepspeed() -> Any:
+    """DeepSpeed's ZeRO wrapper, or `None`. It swaps the parameters for flat partitions, which look like any vector."""
+    frames = frames_of("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer")
+    return next((frame.f_locals["self"] for frame in frames if "self" in frame.f_locals), None)
+
+
+def is_read_for_a_replacement() -> bool:
+    """Whether accelerate is what reads an optimizer's `defaults`, to build another and never use this one again."""
+    return sys._getframe(2).f_globals.get("__name__") == "accelerate.utils.deepspeed"
 
 
 class ZeroWrapper:

@@ -17,7 +17,7 @@ from leanadam.options.groups import GroupOptions, Member, refuse_format, rule_of
 from leanadam.options.table import OPTIONS
 from leanadam.placement import Placement
 from leanadam.rules import Rule
-from leanadam.state.callers import ZeroWrapper
+from leanadam.state.callers import ZeroWrapper, calling_deepspeed
 from leanadam.state.convert import convert, obstacle
 from leanadam.state.entry import ParamState, Purpose
 from leanadam.state.live import read_live
@@ -51,6 +51,7 @@ class StateTable:
         self._identity = object()
         self._last: dict[Tensor, Stored] = {}
         """Each parameter's state without its moments: the weights' extra bits outlast an entry that is cleared."""
+        self._partitions: dict[int, int] = {}
         self.overrides: Mapping[int, str] = {}
         """Formats by position, which outlasts a wrapper's swapping of the parameters."""
         self.adopted_weights: dict[int, str] = {}
@@ -183,6 +184,8 @@ class StateTable:
         positions = {
             each.param: self._zero.position(each.param) if self._zero else each.position for each, _ in sources
         }
+        if positions and calling_deepspeed() is not None:
+            positions = {param: self._partition_number(param) for param in positions}
         if fresh := {
             each.param: own.extra_bits.values() for each, own in sources if own.stream is None and not own.step
         }:
@@ -199,6 +202,10 @@ class StateTable:
 
     def keep_only(self, params: Collection[Tensor]) -> None:
         self._last = {param: last for param, last in self._last.items() if param in params}
+
+    def _partition_number(self, partition: Tensor) -> int:
+        """Among those of all ranks. Each is stepped at position 0, and two may well hold equal weights."""
+        return (torch.distributed.get_rank() << 16) + self._partitions.setdefault(id(partition), len(self._partitions))
 
     def _fill(self, entry: ParamState, stored: Stored, source: Source, member: Member) -> ParamState:
         specs = () if stored.device.type == "cpu" else stored.coding.specs

@@ -6,10 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from leanadam.formats.stored import Stored
 from leanadam.options.checks import readable_size
 from leanadam.options.groups import Groups, Member, members, read_group, rule_of
 from leanadam.placement import Placement
+from leanadam.state.entry import ParamState
 from leanadam.state.source import Source
 from leanadam.state.table import State
 from leanadam.step.stepper import Stepper
@@ -135,6 +138,7 @@ def scratch_bytes(stepper: Stepper, states: Sequence[Stored]) -> int:
 def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
     """Of the state that exists, or if none does a forecast for the trainable parameters."""
     sources = [(each, stepper.table.read(each, state[each.param])) for each in members(groups) if state.get(each.param)]
+    sources += _in_no_group(groups, state)
     is_allocated = bool(sources := [(member, source) for member, source in sources if source.names])
     sources = sources or [(member, Source()) for member in members(groups) if member.param.requires_grad]
     states = [
@@ -149,6 +153,17 @@ def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
     portable = [each for each, tensor in zip(states, tensors, strict=True) if tensor.backend.startswith("torch")]
     scratch = scratch_bytes(stepper, portable)
     return MemoryReport(tensors, is_allocated, buffers.get("device", 0), buffers.get("host", 0), gradients, scratch)
+
+
+def _in_no_group(groups: Groups, state: State) -> list[tuple[Member, Source]]:
+    """Such state takes memory all the same. DeepSpeed's ZeRO-3 empties the groups between steps."""
+    listed = {id(member.param) for member in members(groups)}
+    return [
+        (Member(param, {"rule": entry.rule.name}, 0, 0, "a tensor in no group"), Source.of(entry.stored, 0, {}))
+        for param, entry in state.items()
+        if id(param) not in listed and isinstance(entry, ParamState) and entry.stored and entry.is_intact()
+        if isinstance(param, Tensor)
+    ]
 
 
 def _report_tensor(member: Member, state: Stored, stepper: Stepper) -> TensorReport:

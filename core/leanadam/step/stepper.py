@@ -16,7 +16,7 @@ from leanadam.gradients import SOURCES, GradOf, is_capturing, refuse_gradient
 from leanadam.options.groups import Groups, Member, completed, members, refuse_misplaced
 from leanadam.options.keywords import Settings
 from leanadam.placement import PLACEMENTS
-from leanadam.state.callers import ZeroWrapper, is_under_deepspeed
+from leanadam.state.callers import ZeroWrapper
 from leanadam.state.table import ReadSaved, State, StateTable
 from leanadam.step import capture
 from leanadam.step.batch import Options
@@ -24,6 +24,7 @@ from leanadam.step.clipping import Clipping, Demands, clip_factor
 from leanadam.step.flat_shards import ranks_for_norm, refuse_under_fsdp1
 from leanadam.step.launch_plan import LaunchPlan
 from leanadam.step.on_device import DevicePath, read_rates
+from leanadam.step.partitions import refuse_under_deepspeed
 from leanadam.step.signals import signals_deferred
 
 
@@ -60,6 +61,8 @@ class Stepper:
         options = self.read_groups(optimizer, range(len(groups)))
         if not self._plans:
             self._meet_fsdp1(groups, clips=self.clipping.is_wanted)
+        if self.settings["gradients"] != "keep":  # these act before there is a plan
+            refuse_under_deepspeed(options, self.settings, self.table.overrides)
         self.gradients.gather()
         self.review(optimizer, after_backward=True)
         if not self.gradients.steps_early:
@@ -206,13 +209,7 @@ class Stepper:
             self._knows_ranks = True
 
     def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
-        if is_under_deepspeed():
-            if whole := [each.rule.name for each in options.values() if each.rule.needs_whole_tensors]:
-                raise RuntimeError(
-                    f"The '{whole[0]}' rule needs whole tensors, and DeepSpeed's ZeRO flattens them: use FSDP2."
-                )
-            if self.clipping.max_grad_norm is not None and self.clipping.process_group is None:
-                raise RuntimeError("max_grad_norm would see one of DeepSpeed's partitions: use its gradient_clipping.")
+        refuse_under_deepspeed(options, self.settings, self.table.overrides)
         plan = LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
         if self.settings["capturable"]:
             capture.refuse_plan(plan, self.settings)
