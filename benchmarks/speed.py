@@ -1,4 +1,4 @@
-"""Time per step over that of `torch.optim.AdamW(fused=True)` on fp32 weights of the same shapes, or of DeepSpeed's.
+"""Time per step over that of `torch.optim.AdamW(fused=True)` on fp32 weights of the same shapes, or of a named peer.
 
 Each round times the reference and then the contender, so that both meet the same state of a noisy machine.
 """
@@ -40,6 +40,9 @@ ROWS = [
     Row("int8, torch backend", ours(state="int8", backend="torch")),
     Row("int8, bf16 weights", ours(state="int8"), torch.bfloat16),
     Row("int8, 2,000 LoRA tensors", ours(state="int8"), lora=True),
+    Row("Lion8bit", ours(cls=leanadam.Lion8bit), against="int8"),
+    Row("Lion8bit, AVX2", ours("avx2", cls=leanadam.Lion8bit), against="int8, AVX2"),
+    Row("Lion8bit, bf16 weights", ours(cls=leanadam.Lion8bit), torch.bfloat16, against="int8, bf16 weights"),
     Row("fp32, bf16 weights, exact", ours(weights="exact"), torch.bfloat16),
     Row("AdamWScale, bf16 weights, Kahan", ours(cls=leanadam.AdamWScale, kahan_sum=True), torch.bfloat16),
     Row("optimi, bf16 weights, Kahan", contenders.OPTIMI_KAHAN, torch.bfloat16),
@@ -57,7 +60,10 @@ def _params(lora: bool, dtype: torch.dtype) -> list[torch.Tensor]:
 
 @functools.cache
 def _reference(lora: bool, name: str) -> torch.optim.Optimizer:
-    return (contenders.TORCH if name == "torch" else contenders.DEEPSPEED)(_params(lora, torch.float32))
+    """`name` is that of a peer, or of another row."""
+    rows = [Row("torch", contenders.TORCH), Row("DeepSpeed", contenders.DEEPSPEED), *ROWS]
+    row = next(row for row in rows if row.name == name)
+    return row.build(_params(lora, row.dtype))
 
 
 @functools.cache

@@ -188,7 +188,7 @@ class PairBlocks {
   INLINE bool has_zero(const Strip& strip) const {
     typedef Code Many __attribute__((vector_size(sizeof(Bytes))));
     Many lowest = ~Many{};
-#pragma GCC unroll 4
+    UNROLL(4)
     for (int i = 0; i < strip.size; i += sizeof(Many) / sizeof(Code)) {
       lowest = least(lowest, Codes::second_of(read_as<Many>(second_codes + i)));
     }

@@ -44,7 +44,7 @@ class Int8Signed {
  public:
   using Kind = Signed;
   static constexpr TensorSpec kTensors[] = {{Dtype::U8, Per::Element, 1}, {Dtype::I32, Per::Block, 2}};
-  static constexpr int kStripSize = kLargestBlock;
+  static constexpr int kStripSize = 1024;
 
   Int8Signed(const Job& job, void* const* tensors)
       : all_codes((uint8_t*)tensors[0]),

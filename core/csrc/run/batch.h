@@ -46,7 +46,7 @@ inline void run_jobs(std::span<const Job> jobs, Threads threads) {
     if (job.size == 0) continue;
     if (in_turn) turn_starts.push_back(task_starts.size()), room = 0;
     const int64_t mean_size = job.size / job.blocks;
-    const int64_t share = job.blocks / (16 * std::max(threads.count, 1));  // keeps this list small for any tensor
+    const int64_t share = job.blocks / (64 * std::max(threads.count, 1));  // keeps this list small for any tensor
     const int64_t wanted = std::max(ceil_div(kTaskSize, mean_size), share);
     const int64_t stride = ceil_div(wanted, job.blocks_together) * job.blocks_together;
     for (int64_t first = 0; first < job.blocks; first += stride) {

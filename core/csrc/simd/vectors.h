@@ -4,9 +4,19 @@
 #include <cstdint>
 #include <cstring>
 
-#define INLINE inline __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
+#ifdef __OPTIMIZE__
 #define INLINE_LAMBDA __attribute__((always_inline))
+#else
+#define INLINE_LAMBDA  // which keeps a debug build quick
+#endif
+#define INLINE inline INLINE_LAMBDA
+#define NOINLINE __attribute__((noinline))
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define UNROLL(count) PRAGMA(unroll count)
+#else
+#define UNROLL(count) PRAGMA(GCC unroll count)
+#endif
 
 namespace leanadam {
 // Nothing in a kernel has external linkage, or the linker might give the baseline a copy compiled for AVX-512.

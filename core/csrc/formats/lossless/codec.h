@@ -4,7 +4,7 @@
 // its two halves go through that together, as the two halves of each byte.
 #pragma once
 
-#include "../../simd/lanes.h"
+#include "../../run/strip.h"
 #include "page.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
@@ -94,8 +94,8 @@ class PageReader {
       std::memset(padded, 0, sizeof padded);
       source = (const uint8_t*)std::memcpy(padded, body, end - body);
     }
-    __builtin_prefetch((const void*)(uintptr_t(body) + 1024)),
-        __builtin_prefetch((const void*)(uintptr_t(body) + 1088));
+    prefetch(headers, 0, All{}, 256);
+    prefetch(body, 0, All{}, 1024), prefetch(body, 64, All{}, 1024);
     body += header.is_narrow() ? unpack<4>(header, source, symbols) : unpack<8>(header, source, symbols);
     headers += kHeaderBytes;
   }
@@ -112,7 +112,7 @@ class PageReader {
     in_memory(widths), in_memory(masks);
 
     const uint8_t* source = start;
-#pragma GCC unroll 16
+    UNROLL(16)
     for (int group = 0; group < kGroup; ++group) {
       const int64_t width = widths[group];
       std::memcpy(planes + planes_of<kPlanes>(2 * group), source, kPlanes);
@@ -127,7 +127,7 @@ class PageReader {
     const auto restore = [&](int i, Octets distances) INLINE_LAMBDA {
       write_at(symbols + i, spread(tops + i / kGroup) - ((Bytes)distances & spread(masks + i / kGroup)));
     };
-#pragma GCC unroll 16
+    UNROLL(16)
     for (int i = 0; i < int(sizeof planes); i += kVectorBytes) {
       const Octets distances = transpose_bits(read_as<Octets>(planes + i));
       restore(i, distances);
@@ -142,7 +142,7 @@ template <int kCount = kGroup / kLanes>
 INLINE Sixteen for_each_group(const uint8_t* symbols, auto combine) {
   const auto on_ints = [&](Ints a, Ints b) INLINE_LAMBDA { return (Ints)combine((Bytes)a, (Bytes)b); };
   Ints groups[kCount];
-#pragma GCC unroll 4
+  UNROLL(4)
   for (int k = 0; k < kCount; ++k) {
     const auto part = [&](int n) INLINE_LAMBDA { return read_as<Ints>(symbols + (4 * k + n) * kVectorBytes); };
     Ints x = fold_pairs(fold_pairs(part(0), part(1), on_ints), fold_pairs(part(2), part(3), on_ints), on_ints);
@@ -204,7 +204,7 @@ class PageWriter {
     const auto distances = [&](int i) INLINE_LAMBDA {
       return (Octets)(spread(tops + i / kGroup) - read_as<Bytes>(symbols + i));
     };
-#pragma GCC unroll 16
+    UNROLL(16)
     for (int i = 0; i < int(sizeof planes); i += kVectorBytes) {
       write_at(planes + i, transpose_bits(kPlanes == 4 ? distances(i) | distances(i + kChunk / 2) << 4 : distances(i)));
     }
@@ -213,7 +213,7 @@ class PageWriter {
     const Header header = header_for<kPlanes>(top, all_tops, spans);
     const TwoOctets offsets = transpose_bits((TwoOctets)(top - all_tops));
     uint8_t* target = body;
-#pragma GCC unroll 16
+    UNROLL(16)
     for (int group = 0; group < kGroup; ++group) {
       const int64_t width = widths[group];
       std::memcpy(target, planes + planes_of<kPlanes>(2 * group), kPlanes);
