@@ -212,6 +212,15 @@ def test_replays_equal_eager_steps(gpu, factory, moves_gradients):
     assert_same(finished(train(optimizer, [1], graph.replay)), finished(train(eager, [1])))
 
 
+def test_state_that_a_graph_writes_to_is_not_offloaded(gpu):
+    optimizer = train(build(gpu, max_grad_norm=0.5, capturable=True), [0])
+    graph = captured(optimizer.step)
+    with pytest.raises(RuntimeError, match="captured in a CUDA graph"):
+        optimizer.offload_states()
+    train(optimizer, [1], graph.replay)
+    assert_same(finished(optimizer), finished(train(build(gpu, max_grad_norm=0.5), range(2))))
+
+
 def test_two_graphs_share_the_counts_and_each_gives_its_norm(gpu):
     optimizer, eager, norms = train(build(gpu, capturable=True), [0]), train(build(gpu), [0]), []
     graphs = [captured(lambda: (norms.append(optimizer.clip_grad_norm_(0.5)), optimizer.step())) for _ in range(2)]
