@@ -71,6 +71,16 @@ def test_gradients_may_come_in_another_order_than_was_fetched_ahead(device):
     assert_same(*map(snapshot, runs))
 
 
+def test_the_next_parameters_state_is_fetched_ahead_and_only_once(device):
+    optimizer, sent = train(released(device), range(2)), []
+    before = optimizer.traffic()
+    for param in params_of(optimizer):
+        param.register_post_accumulate_grad_hook(lambda _: sent.append(optimizer.traffic().to_device_bytes))
+    after = train(optimizer, [2]).traffic()
+    assert sent[0] == after.to_device_bytes
+    assert after.to_device_bytes - before.to_device_bytes == after.to_host_bytes - before.to_host_bytes
+
+
 USES = {
     "save": lambda optimizer, entry: copy.deepcopy(optimizer.state_dict()["state"]),
     "read": lambda optimizer, entry: entry["exp_avg"].cpu(),
