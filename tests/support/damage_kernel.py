@@ -46,10 +46,10 @@ for isa, state, _ in itertools.product(
     factory = random.choice([leanadam.Adam, leanadam.AdamW, leanadam.AdamWScale])
     optimizer = train(build(factory, [param], f"native:{isa}", state=state, **options), 1)
     # In place, where the loader's checks don't see it.
-    for key, value in {**optimizer.state_dict()["state"][0], "weights": param, "grad": param.grad}.items():
+    for value in (*optimizer.state[param].stored.tensors.values(), param, param.grad):
         if isinstance(value, list):
             value[0] = damage_page(value[0])
-        elif isinstance(value, torch.Tensor) and key != "step":
+        else:
             scramble(value, random.choice([0.01, 1]))
     try:
         optimizer.step()

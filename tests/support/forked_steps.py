@@ -18,7 +18,7 @@ from support.training import make_params, train
 
 def contents(optimizer):
     values = [*optimizer.param_groups[0]["params"], *optimizer.state_dict()["state"][0].values()]
-    return [part for value in values for part in (value if isinstance(value, list) else [torch.as_tensor(value)])]
+    return [part for value in values for part in (value if isinstance(value, tuple) else [torch.as_tensor(value)])]
 
 
 def leave_only(spare_bytes):
