@@ -102,6 +102,27 @@ def test_another_optimizer_can_step_on_offloaded_gradients():
     assert_same(run.params, expected.params)
 
 
+def test_two_optimizers_can_step_on_the_same_gradients():
+    runs = [Run(make) for make in (functools.partial(torch.optim.AdamW, **OPTIONS), offloading)]
+    seconds = torch.optim.AdamW(runs[0].params[1:], **OPTIONS), offloading(runs[1].params[1:])
+    for run, second in zip(runs, seconds, strict=True):
+        for _ in range(3):
+            run.backward()
+            clip_grad_norm_(run.params, 0.5)
+            second.step()
+            run.step()
+    torch.testing.assert_close(runs[1].params, runs[0].params)
+
+
+def test_a_model_can_be_shared_after_a_step_but_not_before():
+    run = Run(offloading)
+    run.backward()
+    with pytest.raises(RuntimeError, match="no memory to share"):
+        run.model.share_memory()
+    run.optimizer.step()
+    assert all(param.is_shared() for param in run.model.share_memory().parameters())
+
+
 def test_gradients_outlive_their_optimizer():
     expected, run = Run(torch.optim.SGD), Run(offloading)
     for each in (expected, run):
@@ -118,3 +139,5 @@ def test_a_gradient_has_its_parameters_dtype_and_no_address():
     assert (param.grad.dtype, param.grad.norm().dtype, optimizer.clip_grad_norm_(9)) == (param.dtype, param.dtype, 2)
     with pytest.raises(RuntimeError, match="no address"):
         param.grad.data_ptr()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.from_dlpack(param.grad)

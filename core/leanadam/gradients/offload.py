@@ -42,7 +42,7 @@ class Offload(Taking):
         return keeper.values if keeper else None
 
     def gather(self) -> None:
-        self._drop_spent()
+        self._drop_spent(only_own=True)  # what another optimizer has stepped with is still new to this one
         super().gather()
         self._sums.finish()
 
@@ -88,12 +88,13 @@ class Offload(Taking):
         )
 
     def _begin_pass(self) -> None:
-        self._drop_spent()
+        self._drop_spent(only_own=False)
 
-    def _drop_spent(self) -> None:
+    def _drop_spent(self, only_own: bool) -> None:
         """So a program that never calls `zero_grad` starts each step afresh."""
         for member in self._hooked():
-            if isinstance(keeper := keeper_of(member.param.grad), Offloaded) and keeper.is_spent:
+            keeper = keeper_of(member.param.grad)
+            if isinstance(keeper, Offloaded) and keeper.is_spent and (keeper.sums is self._sums or not only_own):
                 member.param.grad = None
 
     def _prepare(self, trainable: Sequence[Member]) -> None:

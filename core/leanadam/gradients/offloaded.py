@@ -23,7 +23,7 @@ class Offloaded(Taken):
 
     def __init__(self, grad: Tensor, own: Sum, sums: Sums, passes: Passes) -> None:
         super().__init__(grad)
-        self.sum, self._sums, self._passes = own, sums, passes
+        self.sum, self.sums, self._passes = own, sums, passes
         self._last_pass: int | None = None
         self.zero()
 
@@ -46,13 +46,13 @@ class Offloaded(Taken):
     def replace(self, values: Tensor) -> None:
         self.zero()
         self.sum.add(values.to(self.device))
-        self._sums.finish()
+        self.sums.finish()
 
     def norm(self, order: float) -> Tensor:
         if self.sum.is_empty:
             self.sum.edit()
         if order == 2:
-            norm = self._sums.squares([self.sum])[0, 0].sqrt()
+            norm = self.sums.squares([self.sum])[0, 0].sqrt()
         else:
             values = self.sum.read()
             norm = torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, self.dtype))
@@ -77,9 +77,9 @@ class Offloaded(Taken):
         # any hook. Anybody else may write to the tensor as soon as this returns.
         is_autograds, self._last_pass = is_in_backward() and self._last_pass != current_pass(), current_pass()
         if is_autograds:
-            self._passes.begin(self._sums.finish)
+            self._passes.begin(self.sums.finish)
         else:
-            self._sums.finish()
+            self.sums.finish()
 
     def zero(self) -> None:
         self.sum.clear()

@@ -88,6 +88,7 @@ def keeper_of(grad: Tensor | None) -> Taken | None:
 
 class Gradient(StandIn):
     def __init__(self, keeper: Keeper, outline: Tensor, device: torch.device) -> None:
+        torch._C._set_throw_on_mutable_data_ptr(self)  # or DLPack and C++ extensions would get a null pointer
         if isinstance(keeper, Taken):
             keeper.stand_ins[id(self)] = self
 
@@ -112,6 +113,10 @@ class Gradient(StandIn):
 
     def data_ptr(self) -> int:
         raise RuntimeError("leanadam has taken this gradient, so it has no address: pass its .clone() to your kernel.")
+
+    def share_memory_(self) -> Tensor:
+        """`Module.share_memory` shares gradients too. One that a step has used is of no use to another process."""
+        return self if isinstance(self.keeper, Taken) and self.keeper.is_spent else super().share_memory_()
 
     @property
     def data(self) -> Tensor:
