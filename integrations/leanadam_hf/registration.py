@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
-from leanadam_hf import under_deepspeed
+from leanadam_hf import under_deepspeed, under_fsdp
 from leanadam_hf.choice import choose
 
 _log = logging.getLogger("leanadam_hf")
@@ -112,6 +112,7 @@ def _extend_trainer(module: Any, undo: ExitStack) -> None:
 
     undo.enter_context(mock.patch.object(trainer, "get_optimizer_cls_and_kwargs", staticmethod(choose_by_name)))
     undo.enter_context(mock.patch.object(trainer, "train", train))
+    under_fsdp.extend(module, undo)
     if hasattr(trainer, "_load_optimizer_and_scheduler"):  # private, and the patch only saves memory
         _load_onto_the_host(trainer, undo)
 

@@ -86,8 +86,9 @@ def resumes(original, name, folder):
     load_gathered(other, loader, whole)
     outcome["full"] = gathered(other, loader)
     other, loader = start()
-    dcp.load(state := get_optimizer_state_dict(other, loader), checkpoint_id=folder)
-    set_optimizer_state_dict(other, loader, state)
+    with FSDP.state_dict_type(other, StateDictType.SHARDED_STATE_DICT):  # as accelerate does
+        dcp.load(state := FSDP.optim_state_dict(other, loader), checkpoint_id=folder)
+        loader.load_state_dict(FSDP.optim_state_dict_to_load(other, loader, state))
     outcome["sharded"] = gathered(other, loader)
     return outcome
 
@@ -115,6 +116,11 @@ def refusals(original):
     partly = FSDP(network, device_id=torch.device("cpu"), use_orig_params=original, ignored_modules=[network[2]])
     for model in (partly, wrap(True)):
         refused(r"process_group=model", model, lambda params: leanadam.AdamW(params, max_grad_norm=1.0))
+
+    train(model := wrap(original), optimizer := leanadam.AdamW8bit(model.parameters()), [0])
+    with pytest.raises((AssertionError, RuntimeError)):  # FSDP1's own, on meeting codes
+        FSDP.optim_state_dict(model, optimizer, optimizer.state_dict())
+    FSDP.optim_state_dict(model, optimizer, optimizer.state_dict(spread=True))
 
     early = leanadam.AdamWScale((network := make_network()).parameters())
     late = FSDP(network, device_id=torch.device("cpu"), use_orig_params=True)

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from leanadam.checkpoint.entries import is_ours
 from leanadam.checkpoint.gathered import bits_as_numbers
 from leanadam.formats import FP32, FP64
-from leanadam.formats.buffers import moment_names
 from leanadam.formats.coding import Coding
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import GROUP_KEYS, NOT_PER_GROUP, Groups, Member, members, read_group, rule_of
@@ -32,8 +31,12 @@ _CPU = torch.device("cpu")
 def export_state(groups: Groups, state: State, table: StateTable, spread: bool) -> dict[Any, Any]:
     """By parameter. It shares the live tensors, as torch's `state_dict` does, and it neither moves nor changes them."""
     entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+    # FSDP1 makes its template of a new optimizer's state dict, and from an empty one a load would restore nothing.
+    wants_zeros = spread and not any(state.get(member.param) for member in members(groups))
     for member in members(groups):
-        if (entry := state.get(member.param)) or table.has_extra_bits(member.param):
+        if wants_zeros and is_flattened(member.param) and member.param.requires_grad:
+            entries[member.param] = _gathered_entry(member, table.read(member, None), table)
+        elif (entry := state.get(member.param)) or table.has_extra_bits(member.param):
             try:
                 entries[member.param] = _export_entry(member, entry, table, spread)
             except ValueError as error:
@@ -103,13 +106,18 @@ def _torch_entry(source: Source, names: Iterable[str], param: Tensor) -> dict[st
     return {"step": torch.tensor(source.step, dtype=torch.float32, device=_CPU), **decoded(source, names, param, _CPU)}
 
 
+def _gathered_entry(member: Member, source: Source, table: StateTable) -> dict[str, Any]:
+    coding = None if source.names else table.arrival(member, read_group(member.group), source).target.coding
+    entry = _torch_entry(source, coding.names if coding else source.names, member.param)
+    return entry | bits_as_numbers(coding.weights if coding else source.weights, source.extra_bits, member.param.shape)
+
+
 def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -> dict[str, Any]:
     source, param, shard = table.read(member, entry), member.param, shard_of(member.param)
     if not (source.names or source.step or source.extra_bits):
         return dict(source.others)
     if spread and is_flattened(param):
-        names = source.names or moment_names(read_group(member.group).storage.buffers)
-        return _torch_entry(source, names, param) | bits_as_numbers(source, shard.shape)
+        return _gathered_entry(member, source, table)
     was = entry.purpose if isinstance(entry, ParamState) else None
     # A load goes on in the saved weight mode under "auto", whereas a group that has just been set to "auto" leaves it.
     leaves_mode = was and was.storage.weights and member.group["weights"] == "auto"

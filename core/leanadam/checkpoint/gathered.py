@@ -14,17 +14,18 @@ from torch import Tensor
 from leanadam.state.source import Source
 from leanadam.state.values import read_tensor
 from leanadam.tensors.specs import TensorSpec
-from leanadam.weights import WEIGHT_MODES
+from leanadam.weights import WEIGHT_MODES, WeightMode
 
 _MODES_BY_KEY = {f"{mode.name}_bits": mode for mode in WEIGHT_MODES.values() if mode.specs}
 
 
-def bits_as_numbers(source: Source, shape: tuple[int, ...]) -> dict[str, Tensor]:
+def bits_as_numbers(mode: WeightMode, extra_bits: Mapping[str, Tensor], shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """Zeros, if there are none yet."""
     return {
-        key: source.extra_bits[spec.name].cpu().flatten().view(_number_type(spec)).float().view(shape)
-        for key, mode in _MODES_BY_KEY.items()
+        f"{mode.name}_bits": extra_bits[spec.name].cpu().flatten().view(_number_type(spec)).float().view(shape)
+        if spec.name in extra_bits
+        else torch.zeros(shape, dtype=torch.float32, device="cpu")
         for spec in mode.specs
-        if mode is source.weights and source.extra_bits
     }
 
 
