@@ -87,9 +87,10 @@ def test_columns_keep_every_bit_where_blocks_stay_whole(tmp_path):
 def test_hybrid_and_two_dimensional_meshes(tmp_path):
     (hybrid,) = folders(tmp_path, "hybrid")
     both = {"split": "both", "shapes": ALIGNED}
-    runs = on(4, {"split": "hybrid", "shapes": ALIGNED, "save_in": hybrid}, both, both | {"resume_from": hybrid})
-    assert_same(runs[0], alone := leg(None, ALIGNED))
-    for actual in runs[1:]:
+    replicated, saved = both | {"split": "hybrid"}, {"resume_from": hybrid}
+    runs = on(4, replicated | {"save_in": hybrid}, replicated | saved, both, both | saved)
+    assert_same(runs[:2], [alone := leg(None, ALIGNED)] * 2)
+    for actual in runs[2:]:
         assert_alike_by_columns(actual, alone)
 
 
