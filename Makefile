@@ -33,9 +33,10 @@ gpu-peers:
 		--platform manylinux_2_24_x86_64 bitsandbytes flashoptim torchao
 	du -sh build/peers
 
-# Every combination of options, and a tensor past 2^31 elements, which takes 14 GB.
+# Every combination of options, the kernel under sanitizers, and a tensor past 2^31 elements, which takes 14 GB.
 test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
 	$(BIN)/pytest --full
+	LEANADAM_TEST_DEVICE=simulated $(BIN)/pytest --full tests/device
 
 # Installs from a wheel, from git and with no compiler, and the kernel on aarch64.
 test-release: $(VENV)/.has-test $(VENV)/.has-fairseq-itself

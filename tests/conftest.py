@@ -31,7 +31,9 @@ def pytest_addoption(parser):
     parser.addoption("--delay-streams", action="store_true", help="in tests/device, hold streams up at random")
 
 
-def pytest_collection_modifyitems():
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     gc.freeze()  # or every collection would walk all that the frameworks have imported
 
 

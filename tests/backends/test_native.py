@@ -206,6 +206,7 @@ def test_the_kernel_links_against_neither_torch_nor_openmp():
     assert not any(name in needed for name in ("libtorch", "libc10", "omp."))
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer")
 def test_damaged_state_trips_no_sanitizer(tmp_path):
     compiler, best = shutil.which("g++"), _native.instruction_sets()[0]

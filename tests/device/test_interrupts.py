@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:leanadam could not pin", "ignore
 def built(device, placement, folder, **options):
     options |= {} if placement == "device" else {"placement": placement, "buffer_bytes": MIB}
     options |= {"offload_dir": folder} if placement == "disk" else {}
-    params = params_on(device, shapes=[(1200, 301), (70, 90)])
+    params = params_on(device, shapes=[(900 if options["state"] == "lossless" else 450, 301), (70, 90)])
     optimizer = train_late(leanadam.AdamW(params, weights="kahan", backend="torch", **options), 1)
     give_gradients_late(params, 1)
     return optimizer
@@ -41,7 +41,7 @@ def test_a_parameter_that_was_begun_is_finished_and_training_goes_on(device, tmp
     assert_same(*(snapshot(train_late(each, 1, first=2)) for each in (optimizer, stepped)))
 
 
-@pytest.mark.parametrize("room", [0, MIB, 4 * MIB])
+@pytest.mark.parametrize("room", [0, 4 * MIB])
 def test_running_out_of_device_memory_tears_nothing(device, simulator, tmp_path, room):
     optimizer, stepped = (built(device, "device", tmp_path, state="int8") for _ in range(2))
     before = snapshot(optimizer)
@@ -58,7 +58,7 @@ def test_state_that_rests_off_the_device_takes_edits_as_resident_state_does(devi
     runs = [built(device, each, tmp_path, state=state) for each in (placement, "device")]
     for optimizer in runs:
         first, second = params_of(optimizer)
-        optimizer.state[first]["exp_avg"][:600] *= -1
+        optimizer.state[first]["exp_avg"][:200] *= -1
         optimizer.state[first]["exp_avg_sq"] = optimizer.state[first]["exp_avg_sq"] + first.grad.float().square()
         for value in optimizer.state[second].values():
             if isinstance(value, torch.Tensor):

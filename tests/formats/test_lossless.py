@@ -72,7 +72,11 @@ def test_every_bf16_pattern_survives(moments):
     assert_same(moment_bits(loaded(upper, state="lossless_bf16")), upper)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+# The emulator is slow. tests/backends/test_triton.py holds the GPU's lossless kernels to the torch backend.
+EVERY_BACKEND = [pytest.param(name, marks=[pytest.mark.full] * (name == "triton")) for name in BACKENDS]
+
+
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 @given(three_moments, st.sampled_from([("lossless", "fp32"), ("lossless_bf16", "bf16")]))
 def test_a_step_from_any_bit_pattern_is_the_uncompressed_one(backend, moments, states):
     compressed, plain = (train(loaded(moments, backend, state=state), 1) for state in states)
@@ -84,8 +88,13 @@ def test_a_step_from_any_bit_pattern_is_the_uncompressed_one(backend, moments, s
     assert_same(outcome(compressed), outcome(plain))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("dtype", "plain_state"), [(torch.float32, "fp32"), (torch.bfloat16, "bf16")])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "plain_state"),
+    [
+        *((name, torch.float32, "fp32") for name in BACKENDS),
+        *(pytest.param(*each.values, torch.bfloat16, "bf16", marks=each.marks) for each in EVERY_BACKEND),
+    ],
+)
 def test_training_over_several_pages_is_bit_identical(backend, dtype, plain_state, monkeypatch, threads):
     monkeypatch.setattr("leanadam.backends.native._RESIZED_ELEMENTS", 2 * PAGE)
     threads(1 if backend == "torch" else 2)

@@ -348,5 +348,5 @@ def test_all_of_the_above_on_transformers_4():
         "import sys, pytest, transformers; assert transformers.__version__ < '5'; sys.exit(pytest.main(sys.argv[1:]))"
     )
     selection = "not transformers_4 and not torchrun and not accelerate_loop"
-    environment = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
+    environment = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert " passed" in run_python("-c", script, __file__, "-qp", "no:cacheprovider", "-k", selection, **environment)
