@@ -57,6 +57,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.publish
 
 evidence: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.fidelity --long --seeds 1 --text $(WIKITEXT)/valid.txt
 	$(BIN)/python -m benchmarks.training $(WIKITEXT)
 	$(BIN)/python -m benchmarks.finetuning $(WIKITEXT)
 	$(BIN)/python -m benchmarks.publish

@@ -24,14 +24,14 @@ def read_words(path: Path | None, vocabulary_of: Path | None = None) -> torch.Te
     return torch.tensor([ids.get(word, 0) for word in words_in(path)])
 
 
-def make_model(seed: int) -> Any:
+def make_model(seed: int, width: int = 128, vocabulary: int = VOCABULARY) -> Any:
     """One GPT-2 layer. The embedding is untied, so that its rows get rare gradients."""
     transformers.logging.set_verbosity_error()
     torch.manual_seed(seed)
     config = transformers.GPT2Config(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         n_positions=SEQUENCE,
-        n_embd=128,
+        n_embd=width,
         n_layer=1,
         n_head=4,
         resid_pdrop=0.0,

@@ -86,9 +86,17 @@ def keep_gpu_results(folders: list[Path]) -> None:
     kept.put(*(dataclasses.replace(result, detail="") for run in runs for result in run.results.values()))
 
 
+def _gains() -> Rows:
+    by_state: dict[str, dict[str, Any]] = {}
+    for row in rows_of("gain"):
+        by_state.setdefault(row["state"], {"state": row["state"]})[row["rule"]] = f"{row['gain']['median']:.3f}"
+    return list(by_state.values())
+
+
 _TABLES: dict[str, Callable[[], Rows]] = {
     "headlines": _headlines,
     "fidelity": lambda: _by_beta2("fidelity", lambda row: {key: row[key]["median"] for key in ("step error", "drift")}),
+    "gain": _gains,
     "training": lambda: _by_beta2("training", lambda row: {"excess loss": _excess(row)}),
     "finetuning": lambda: [
         {"optimizer": row["optimizer"], "excess loss": _excess(row)} for row in rows_of("finetuning")

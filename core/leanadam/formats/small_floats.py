@@ -61,7 +61,7 @@ FP8 = BlockFormat(
         AdamPair: PairCodec(SignedFloat(SmallFloat(3, 4), 15.5, largest_decay=0.999), RatioFloat(3)),
         Positive: PositiveCodec(RatioFloat(3)),
     },
-    known_gains={Positive: 0.8},  # the maximum keeps the highest swing of the second moment's rounding noise
+    known_gains={Positive: 0.85},  # the maximum keeps the highest swing of the second moment's rounding noise
 )
 FP16 = BlockFormat(
     "fp16",
