@@ -259,6 +259,15 @@ class Optimizer(torch.optim.Optimizer):
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
+    @classmethod
+    def __subclasses__(cls) -> list[Any]:
+        """LightningCLI finds a short name among these, and `--optimizer AdamW` has to go on meaning torch's alone."""
+        found: list[Any] = type.__subclasses__(cls)
+        while cls is Optimizer and (namesakes := list(filter(_has_name_of_torchs, found))):
+            found = [each for each in found if each not in namesakes]
+            found += [child for each in namesakes for child in each.__subclasses__()]
+        return found
+
     def __getstate__(self) -> dict[str, Any]:
         own = {"_settings": self._stepper.settings, "_overrides": self._stepper.table.overrides}
         return {**super().__getstate__(), "state": defaultdict(dict, self._exported(spread=False)), **own}
@@ -311,6 +320,10 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _exported(self, spread: bool) -> dict[Any, Any]:
         return export_state(self._groups(), self.state, self._stepper.table, spread)
+
+
+def _has_name_of_torchs(cls: type) -> bool:
+    return cls.__module__.startswith("leanadam.") and hasattr(torch.optim, cls.__name__)
 
 
 class Adam(Optimizer):

@@ -279,3 +279,24 @@ def test_lightning_cli_builds_each_variant_from_yaml_saved_on_windows(tmp_path, 
     )
     assert (type(optimizer), optimizer.defaults) == (type(expected), expected.defaults)
     assert optimizer.memory().allocated
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("AdamW", torch.optim.AdamW),
+        ("Adam", torch.optim.Adam),
+        ("AdamW8bit", leanadam.AdamW8bit),
+        ("CPUAdam", leanadam.CPUAdam),
+        ("leanadam.AdamW", leanadam.AdamW),
+    ],
+)
+def test_a_short_name_in_lightning_cli_means_torchs_optimizer_if_torch_has_one(name, expected, monkeypatch):
+    def only_known(cls):
+        """Other tests import libraries that have such names too."""
+        return [each for each in type.__subclasses__(cls) if each.__module__.startswith(("torch.", "leanadam."))]
+
+    monkeypatch.setattr(torch.optim.Optimizer, "__subclasses__", classmethod(only_known), raising=False)
+    arguments = ["--optimizer", name, "--trainer.logger", "false"]
+    module = LightningCLI(Plain, args=arguments, run=False).model
+    assert type(module.configure_optimizers()) is expected
