@@ -70,8 +70,9 @@ def _hashable_dataclasses() -> Iterator[None]:
 
 
 def _extend_fairseq() -> None:
-    from leanadam_fairseq import compatibility, optimizers, trainer
+    from leanadam_fairseq import compatibility, fully_sharded, optimizers, trainer
 
     compatibility.apply()
+    fully_sharded.extend()
     optimizers.register()
     trainer.extend()

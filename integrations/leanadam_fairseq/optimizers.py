@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 import leanadam
 from leanadam_fairseq import flags
+from leanadam_fairseq.fully_sharded import mark_flat_shards
 
 _log = logging.getLogger("fairseq.optim.leanadam")
 
@@ -21,6 +23,9 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
     def __init__(self, cfg: Any, params: Iterable[Tensor]) -> None:
         super().__init__(cfg)
         self._config = flags.read(self.config_class, cfg)
+        params = list(params)
+        if self.supports_flat_params:  # or else fairseq refuses them itself
+            mark_flat_shards(params)
         optimizer: Any = self._config.build(params)
         # Or --memory-efficient-fp16 would put the checkpoint's own tensors in place of the loaded state.
         optimizer.disable_mem_eff_fp16_loading_hack = True
@@ -47,6 +52,7 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
             _log.info("%s", self._local.memory())
 
     def load_state_dict(self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None) -> None:
+        state_dict = state_dict | {"param_groups": list(map(self._with_its_decay, state_dict["param_groups"]))}
         if self._local is self._optimizer:
             self._optimizer.load_state_dict(state_dict)
         else:
@@ -58,6 +64,19 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
     def _local(self) -> Any:
         """The optimizer that `--zero-sharding os` has wrapped, or else the only one."""
         return getattr(self._optimizer, "optim", self._optimizer)
+
+    def _with_its_decay(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """fairseq's own Adams decouple their weight decay, and their groups have no key that says so."""
+        asks_for_l2 = self._local.defaults.get("decoupled_weight_decay") is False
+        if not (asks_for_l2 and saved.get("weight_decay") and saved.get("decoupled_weight_decay", True)):
+            return saved
+        warnings.warn(
+            "The checkpoint's weight decay is decoupled, and stays so, although this optimizer's would be L2. "
+            "--reset-optimizer starts afresh with L2 decay.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return saved | {"decoupled_weight_decay": True}
 
     def _load_share(self, state_dict: dict[str, Any]) -> None:
         """The wrapper's own loader would take the state to the device, and prefer the saved `state` option."""

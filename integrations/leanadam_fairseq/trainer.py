@@ -19,7 +19,7 @@ def extend() -> None:
     def build_optimizer(trainer: Any) -> None:
         stock(trainer)
         if trainer.cfg.optimizer._name in leanadam.VARIANTS:
-            _refuse_what_needs_plain_moments(trainer)
+            _refuse_what_would_fail_later(trainer)
             _accept_any_adam(trainer)
 
     Trainer._build_optimizer = build_optimizer
@@ -33,11 +33,13 @@ def _accept_any_adam(trainer: Any) -> None:
         history.append({**history[-1], "optimizer_name": type(trainer.optimizer).__name__})
 
 
-def _refuse_what_needs_plain_moments(trainer: Any) -> None:
+def _refuse_what_would_fail_later(trainer: Any) -> None:
     cfg = trainer.cfg
     if cfg.optimization.use_bmuf and cfg.bmuf.average_sync:
         raise ValueError("leanadam's optimizers can't average their state across ranks: drop --average-sync.")
-    if trainer.is_fsdp and not (cfg.distributed_training.use_sharded_state or cfg.checkpoint.no_save_optimizer_state):
+    sharding, saving = cfg.distributed_training, cfg.checkpoint
+    gathers = trainer.is_fsdp and not (sharding.use_sharded_state or saving.no_save or saving.no_save_optimizer_state)
+    if gathers and sharding.not_fsdp_flatten_parameters:  # fairscale would raise only at the first checkpoint
         raise ValueError(
-            "--ddp-backend fully_sharded can't gather leanadam's state into one checkpoint: add --use-sharded-state."
+            "fairscale can't gather an optimizer's state under --not-fsdp-flatten-parameters: add --use-sharded-state."
         )

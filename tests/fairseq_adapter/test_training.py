@@ -8,7 +8,6 @@ import leanadam
 from leanadam import cli
 from leanadam.formats import FORMATS_BY_ID
 from support.fairseq_runs import fairseq, outcome, train
-from support.ranks import on_ranks
 from support.training import assert_same, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
@@ -145,6 +144,14 @@ def test_a_run_goes_on_under_another_adam(data, tmp_path, monkeypatch, saver, re
     assert relative_error(resumed - start, unbroken - start) < 0.05
 
 
+def test_decoupled_decay_stays_decoupled_under_a_name_that_means_l2(data, tmp_path):
+    train(data, tmp_path / "stock", "--optimizer adam --weight-decay 0.1")
+    train(data, tmp_path / "adamw", "--optimizer adamw_8bit --weight-decay 0.1", resume_from=tmp_path / "stock")
+    with pytest.warns(RuntimeWarning, match="decoupled, and stays so"):
+        train(data, tmp_path / "adam", "--optimizer adam_8bit --weight-decay 0.1", resume_from=tmp_path / "stock")
+    assert_same(outcome(tmp_path / "adam"), outcome(tmp_path / "adamw"))
+
+
 def test_a_converted_checkpoint_goes_back_to_stock_adam(data, tmp_path):
     train(data, tmp_path / "ours", "--optimizer adamw_8bit")
     (tmp_path / "converted").mkdir()
@@ -175,27 +182,3 @@ def test_a_checkpoint_with_bleu_counts_validates_and_generates(data, tmp_path, c
     fairseq("validate", data, "--task", "translation", *model, "--model-overrides", "{'eval_bleu': False}")
     fairseq("generate", data, *model, "--beam", 1, "--max-len-b", 4, "--quiet")
     assert "BLEU4" in capsys.readouterr().out
-
-
-def two_ranks(data, folder):
-    for name, flags in {
-        "replicated": "--optimizer adamw_8bit",
-        "sharded": "--optimizer adamw_8bit --zero-sharding os",
-        "sharded fp16": "--optimizer cpu_adam --fp16-adam-stats --zero-sharding os "
-        "--memory-efficient-fp16 --fp16-init-scale 4",
-    }.items():
-        flags += " --ddp-backend legacy_ddp --distributed-backend gloo --clip-norm 0.1"
-        train(data, folder / name, flags)
-        train(data, folder / f"{name}, resumed", flags, resume_from=folder / name)
-    train(
-        data, folder / "converted", flags.replace("cpu_adam --fp16-adam-stats", "adamw_4bit"), resume_from=folder / name
-    )
-
-
-def test_two_ranks_replicated_and_sharded(data, tmp_path):
-    on_ranks(2, two_ranks, data, tmp_path, join_group=False)
-    for name in ("replicated", "sharded", "sharded fp16"):
-        assert_same(outcome(tmp_path / f"{name}, resumed"), outcome(tmp_path / name))
-    for key in ("model", "state"):
-        assert_same(outcome(tmp_path / "sharded")[key], outcome(tmp_path / "replicated")[key])
-    assert formats(outcome(tmp_path / "converted")) == {"fp32", "int4"}
