@@ -137,7 +137,11 @@ def scratch_bytes(stepper: Stepper, states: Sequence[Stored]) -> int:
 
 def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
     """Of the state that exists, or if none does a forecast for the trainable parameters."""
-    sources = [(each, stepper.table.read(each, state[each.param])) for each in members(groups) if state.get(each.param)]
+    sources = [
+        (member, _as_left(entry) or stepper.table.read(member, entry))
+        for member in members(groups)
+        if (entry := state.get(member.param))
+    ]
     sources += _in_no_group(groups, state)
     is_allocated = bool(sources := [(member, source) for member, source in sources if source.names])
     sources = sources or [(member, Source()) for member in members(groups) if member.param.requires_grad]
@@ -159,11 +163,17 @@ def _in_no_group(groups: Groups, state: State) -> list[tuple[Member, Source]]:
     """Such state takes memory all the same. DeepSpeed's ZeRO-3 empties the groups between steps."""
     listed = {id(member.param) for member in members(groups)}
     return [
-        (Member(param, {"rule": entry.rule.name}, 0, 0, "a tensor in no group"), Source.of(entry.stored, 0, {}))
+        (Member(param, {"rule": entry.rule.name}, 0, 0, "a tensor in no group"), source)
         for param, entry in state.items()
-        if id(param) not in listed and isinstance(entry, ParamState) and entry.stored and entry.is_intact()
-        if isinstance(param, Tensor)
+        if isinstance(param, Tensor) and id(param) not in listed and (source := _as_left(entry))
     ]
+
+
+def _as_left(entry: object) -> Source | None:
+    """Sizes need no values. To read those would wait for copies under way, and discard what was prefetched."""
+    return (
+        Source.of(entry.stored, 0, {}) if isinstance(entry, ParamState) and entry.stored and entry.is_intact() else None
+    )
 
 
 def _report_tensor(member: Member, state: Stored, stepper: Stepper) -> TensorReport:
