@@ -73,8 +73,10 @@ def read_values(entry: Mapping[str, Any], specs: Iterable[TensorSpec], empty: St
 
 
 def refuse_damage(stored: Stored) -> None:
+    # A swap may keep some tensors on the host and the others on the device.
+    device = next((each.device for each in stored.all_tensors() if not each.is_cpu), stored.rests_on())
     for tile in stored.tiles(2**24):  # only a sliver of each is read, and each costs a wait for the device
-        with fast_shifts(stored.rests_on()):
+        with fast_shifts(device):
             damage = stored.coding.format.damage(stored.cut(tile))
         if damage:
             raise UnreadableError(damage)
