@@ -13,7 +13,6 @@ import types
 import weakref
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from support.simulated.operators import refuse_unchecked
@@ -112,9 +111,7 @@ class DeviceTensor(torch.Tensor):
         if METER.is_ascend:
             _refuse_what_ascend_lacks(op, args)
         if op.is_view or op is aten._unsafe_view.default:
-            return tree_map_only(
-                torch.Tensor, lambda view: DeviceTensor(view, args[0].block), op(*_values(args), **kwargs)
-            )
+            return _map(torch.Tensor, lambda view: DeviceTensor(view, args[0].block), op(*_values(args), **kwargs))
         if METER.is_strict:
             refuse_unchecked(op, _values(args), kwargs)
         if "device" in kwargs:
@@ -129,12 +126,31 @@ def _is_composite(op):
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
+def _map(kind, function, tree):
+    """torch's pytrees would take most of an operation's time."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: _map(kind, function, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [_map(kind, function, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return tree
+
+
+def _leaves(tree):
+    """Its tensors."""
+    found = []
+    _map(torch.Tensor, found.append, tree)
+    return found
+
+
 def _values(tree):
-    return tree_map_only(DeviceTensor, lambda tensor: tensor.values, tree)
+    return _map(DeviceTensor, lambda tensor: tensor.values, tree)
 
 
 def _compute(op, args, kwargs):
-    if any(type(each) is torch.Tensor and each.dim() for each in tree_leaves((args, kwargs))):
+    if any(type(each) is torch.Tensor and each.dim() for each in _leaves((args, kwargs))):
         raise RuntimeError(f"{op} got tensors on two devices")
     host_args, host_kwargs = _values((args, kwargs))
 
@@ -151,9 +167,9 @@ def _compute(op, args, kwargs):
         return kwargs.get("out", args[0]) if op._schema.returns else None
     # Run now, perhaps on stale values, to learn the results' shapes, and again in turn for their values.
     early = run()
-    results = tree_map_only(torch.Tensor, DeviceTensor, early)
-    if any(isinstance(each, torch.Tensor) for each in tree_leaves(early)):
-        TIMELINE.current.submit("compute", lambda: tree_map(lambda old, new: old.copy_(new), early, run()))
+    results = _map(torch.Tensor, DeviceTensor, early)
+    if _leaves(early):
+        TIMELINE.current.submit("compute", lambda: list(map(torch.Tensor.copy_, _leaves(early), _leaves(run()))))
     return results
 
 
