@@ -34,7 +34,7 @@ for state, backend in zip(sys.argv[1::2], sys.argv[2::2]):
 def held_bytes(value):
     if isinstance(value, torch.Tensor):
         return value.untyped_storage().nbytes()
-    return sum(map(held_bytes, value)) if isinstance(value, list) else 0
+    return sum(map(held_bytes, value)) if isinstance(value, list | tuple) else 0
 
 
 def test_the_report_counts_all_that_is_held_and_was_foretold(case):
@@ -69,7 +69,10 @@ def test_saving_copies_no_state(state):
         assert saved is not live
         assert saved.keys() >= live.keys() - {"marks"}
         for key in saved.keys() - {"step"}:
-            assert saved[key] is live[key] or type(live[key]) is int
+            if isinstance(live[key], list):
+                assert [page.data_ptr() for page in saved[key]] == [page.data_ptr() for page in live[key]]
+            else:
+                assert saved[key] is live[key] or type(live[key]) is int
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

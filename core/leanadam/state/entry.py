@@ -264,6 +264,7 @@ class ParamState(dict[str, Any]):
         """Before a value is replaced or deleted. As in torch, whoever holds it keeps what it was."""
         if not self._is_own(key):
             return
+        self._step = None if key == "step" else self._step
         if moment := self._lent_moment(key):
             moment.detach()
             self._lent = {name: each for name, each in self._lent.items() if name != key}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -68,7 +68,7 @@ class LaunchPlan:
             self.params.append(param)
         for coding in self.codings:
             _warn_of_gain(coding)
-        self._traits = self._take_traits(options, list(map(grad_of, self.params)))
+        self._traits = list(self._take_traits(options, list(map(grad_of, self.params))))
         self._counters: list[object] | None = None
 
     def batches(self, *lists: Sequence[_Item]) -> Iterator[tuple[Any, ...]]:
@@ -93,11 +93,12 @@ class LaunchPlan:
 
     def fits(self, options: Options, grads: Sequence[Tensor]) -> bool:
         """Whether the options, the parameters and their gradients are of the kinds that were checked."""
-        return self._take_traits(options, grads) == self._traits
+        # One at a time, so that each is freed before it can set off a garbage collection.
+        return all(map(operator.eq, self._take_traits(options, grads), self._traits))
 
-    def _take_traits(self, options: Options, grads: Sequence[Tensor]) -> list[list[object]]:
-        kinds: list[object] = [(each.rule, each.storage, each.seed) for each in options.values()]
-        return [kinds, list(map(_param_traits, self.params)), list(map(_grad_traits, grads))]
+    def _take_traits(self, options: Options, grads: Sequence[Tensor]) -> Iterator[object]:
+        kinds = [(each.rule, each.storage, each.seed) for each in options.values()]
+        return chain([kinds], map(_param_traits, self.params), map(_grad_traits, grads))
 
 
 def _warn_of_gain(coding: Coding) -> None:
