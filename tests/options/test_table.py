@@ -1,4 +1,9 @@
-"""Signatures stay literal, for IDEs and LightningCLI. These tests hold them and the configs to the table."""
+"""Signatures stay literal, for IDEs and LightningCLI.
+
+These tests hold them, the configs and the manual to the table.
+
+`PYTHONPATH=tests python tests/options/test_table.py` prints the manual's table.
+"""
 
 import dataclasses
 import inspect
@@ -14,7 +19,7 @@ from leanadam.options.table import OPTIONS
 from leanadam.placement import PLACEMENTS
 from leanadam.rules import RULES
 from leanadam.weights import WEIGHT_MODES
-from support.training import make_params
+from support.training import ROOT, make_params
 
 SHARED = {name for name, option in OPTIONS.items() if option.scope != "rule"} - {"rule"}
 
@@ -62,3 +67,24 @@ def test_a_variants_config_has_its_classs_defaults_and_help_for_each(variant):
     assert all(config.options().values())
     with pytest.raises(TypeError, match="momentum"):
         config.optimizer_class(make_params(), momentum=0.9)
+
+
+def table_for_the_manual():
+    hints, rows = (
+        typing.get_type_hints(leanadam.Adam.__init__),
+        ["| Keyword | Default | Scope | Is |", "|---|---|---|---|"],
+    )
+    for option in (option for option in OPTIONS.values() if option.name != "rule"):
+        names = typing.get_args(hints[option.name]) if typing.get_origin(hints[option.name]) is typing.Literal else ()
+        choices = f" One of {', '.join(f'`{name}`' for name in names)}." if names else ""
+        scope = "optimizer" if option.scope == "optimizer" else "group"
+        rows.append(f"| `{option.name}` | `{option.default!r}` | {scope} | {option.help}{choices} |")
+    return "\n".join(rows)
+
+
+def test_the_manual_has_the_table():
+    assert table_for_the_manual() in (ROOT / "docs/options.md").read_text()
+
+
+if __name__ == "__main__":
+    print(table_for_the_manual())
