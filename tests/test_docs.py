@@ -15,7 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_table_of_variants_is_the_librarys():
-    rows = re.findall(r"^\| `([a-z_0-9]+)` \| `([A-Z]\w+)` \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
+    section = (ROOT / "docs/options.md").read_text().split("## Variants")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `([a-z_0-9]+)` \| `([A-Z]\w+)` \|", section, re.MULTILINE)
     assert rows == [(name, each.config.optimizer_class.__name__) for name, each in leanadam.VARIANTS.items()]
 
 
