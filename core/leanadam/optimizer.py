@@ -46,6 +46,7 @@ from leanadam.rules import RULES
 from leanadam.state.callers import (
     ZeroWrapper,
     is_for_distributed_checkpoint,
+    is_for_gathering,
     is_for_moving_to_the_device,
     is_read_for_a_replacement,
     whole_being_loaded,
@@ -312,6 +313,11 @@ class Optimizer(torch.optim.Optimizer):
         if not is_for_distributed_checkpoint():
             return pack(groups, self._exported(spread=False))
         if any(is_flattened(member.param) for member in members(groups)):  # FSDP1 makes the template
+            if not is_for_gathering() and torch.distributed.get_world_size() > 1:
+                raise RuntimeError(
+                    "torch.distributed.checkpoint would keep only one rank's shard of FSDP1's optimizer state: give it "
+                    "get_optimizer_state_dict(model, optimizer), not the optimizer."
+                )
             return pack(groups, self._exported(spread=True))
         if whole := whole_being_loaded(self):
             return template_for_whole(*whole, groups)

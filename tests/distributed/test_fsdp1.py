@@ -90,6 +90,11 @@ def resumes(original, name, folder):
         dcp.load(state := FSDP.optim_state_dict(other, loader), checkpoint_id=folder)
         loader.load_state_dict(FSDP.optim_state_dict_to_load(other, loader, state))
     outcome["sharded"] = gathered(other, loader)
+    if name == "disk":
+        automatic = leanadam.AdamW((other := wrap(original, torch.bfloat16)).parameters(), state="int4")
+        dcp.load(state := get_optimizer_state_dict(other, automatic), checkpoint_id=folder)
+        with pytest.warns(RuntimeWarning, match="No extra bits"):
+            set_optimizer_state_dict(other, automatic, state)
     return outcome
 
 
@@ -102,7 +107,7 @@ def clips(original, strategy, by_call):
     return train(model, optimizer, range(3), clip=0.01 * by_call), whole_weights(model)
 
 
-def refusals(original):
+def refusals(original, folder):
     def refused(pattern, model, make):
         before = whole_weights(model)
         with pytest.raises(RuntimeError, match=pattern):
@@ -121,6 +126,9 @@ def refusals(original):
     with pytest.raises((AssertionError, RuntimeError)):  # FSDP1's own, on meeting codes
         FSDP.optim_state_dict(model, optimizer, optimizer.state_dict())
     FSDP.optim_state_dict(model, optimizer, optimizer.state_dict(spread=True))
+    for move in (dcp.save, dcp.load):
+        with pytest.raises(RuntimeError, match="only one rank's shard"):
+            move({"optimizer": optimizer}, checkpoint_id=folder)
 
     early = leanadam.AdamWScale((network := make_network()).parameters())
     late = FSDP(network, device_id=torch.device("cpu"), use_orig_params=True)
@@ -138,7 +146,7 @@ def everything(folder):
             clips(original, ShardingStrategy.SHARD_GRAD_OP, by_call=True),
             clips(original, ShardingStrategy.NO_SHARD, by_call=False),
         ]
-        outcomes[original, "refusals"] = refusals(original)
+        outcomes[original, "refusals"] = refusals(original, folder / f"{original} int8")
     return outcomes
 
 

@@ -17,7 +17,9 @@ from leanadam.state.entry import ParamState
 from leanadam.state.source import Source
 from leanadam.state.table import State, StateTable
 from leanadam.state.values import START_AFRESH
+from leanadam.tensors.flat import is_flattened
 from leanadam.tensors.shards import shard_of
+from leanadam.weights import WEIGHT_MODES
 
 _LIVE_KEYS = ("params", "state", "block_size", "rule")
 
@@ -50,6 +52,15 @@ def _read(member: Member, entry: Any) -> Source:
     """Other people's tensors go to the parameter's device, as they do in torch."""
     with member.named_in_errors():
         source = read_entry(entry, member.param, shard_of(member.param), rule_of(member.group), member.group["seed"])
+    mode = WEIGHT_MODES.get(member.group["weights"])
+    keeps_bits = mode and mode.serving(member.param.dtype).specs
+    if keeps_bits and is_flattened(member.param) and source.names and not source.extra_bits:
+        warnings.warn(
+            "No extra bits of the weights were loaded, so they start at zero. Under FSDP1, a sharded checkpoint gives "
+            "them only to an optimizer that is built with the `weights` that it was saved with, and not with 'auto'.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     others = copy.deepcopy(dict(source.others))
     return source._replace(others=tree_map_only(Tensor, lambda tensor: tensor.to(member.param.device), others))
 

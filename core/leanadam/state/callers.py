@@ -21,6 +21,11 @@ def is_for_distributed_checkpoint() -> bool:
     return any(frames_of("torch.distributed.checkpoint", "torch.distributed.fsdp"))
 
 
+def is_for_gathering() -> bool:
+    """Whether FSDP1's shards are about to be joined. `dcp.save` would take them for copies, and keep only one."""
+    return any(frames_of("torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"))
+
+
 def is_for_moving_to_the_device() -> bool:
     """accelerate's `prepare` uploads a state dict and loads it back. The keyword is its `device_placement=False`."""
     return any(frame.f_code.co_name == "__init__" for frame in frames_of("accelerate.optimizer"))
