@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanadam.checkpoint.engines import state_dict_for_caller
 from leanadam.checkpoint.entries import read_if_saved
-from leanadam.checkpoint.export import decoded, export_state, hide_offloaded, pack, torch_entries, torch_group
+from leanadam.checkpoint.export import decoded, export_state, pack, torch_entries, torch_group
 from leanadam.checkpoint.load import load
-from leanadam.checkpoint.templates import as_templates, template_for_whole
 from leanadam.checkpoint.zero import load_own_part
 from leanadam.options.groups import (
     GROUP_KEYS,
@@ -43,19 +43,11 @@ from leanadam.options.settings import read_settings
 from leanadam.options.table import OPTIONS, norm_limit
 from leanadam.placement import Traffic
 from leanadam.rules import RULES
-from leanadam.state.callers import (
-    ZeroWrapper,
-    is_for_distributed_checkpoint,
-    is_for_gathering,
-    is_for_moving_to_the_device,
-    is_read_for_a_replacement,
-    whole_being_loaded,
-)
+from leanadam.state.callers import ZeroWrapper, is_read_for_a_replacement
 from leanadam.state.entry import ParamState
 from leanadam.step.memory import MemoryReport, report
 from leanadam.step.signals import signals_deferred
 from leanadam.step.stepper import Stepper
-from leanadam.tensors.flat import is_flattened
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -232,7 +224,10 @@ class Optimizer(torch.optim.Optimizer):
         """
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict = self._state_dict_for_caller() if spread is None else pack(self._groups(), self._exported(spread))
+        if spread is None:
+            state_dict = state_dict_for_caller(self, self._groups(), self._exported)
+        else:
+            state_dict = pack(self._groups(), self._exported(spread))
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             result = post_hook(self, state_dict)
             state_dict = state_dict if result is None else result
@@ -305,23 +300,6 @@ class Optimizer(torch.optim.Optimizer):
         if not self._stepper.zero and not all(id(param) in positions for param in overrides):
             raise ValueError("Invalid state_overrides: each key must be one of this optimizer's parameters.")
         return {positions[id(param)]: state for param, state in overrides.items() if id(param) in positions}
-
-    def _state_dict_for_caller(self) -> dict[str, Any]:
-        groups = self._groups()
-        if is_for_moving_to_the_device():
-            return pack(groups, hide_offloaded(self._exported(spread=False)))
-        if not is_for_distributed_checkpoint():
-            return pack(groups, self._exported(spread=False))
-        if any(is_flattened(member.param) for member in members(groups)):  # FSDP1 makes the template
-            if not is_for_gathering() and torch.distributed.get_world_size() > 1:
-                raise RuntimeError(
-                    "torch.distributed.checkpoint would keep only one rank's shard of FSDP1's optimizer state: give it "
-                    "get_optimizer_state_dict(model, optimizer), not the optimizer."
-                )
-            return pack(groups, self._exported(spread=True))
-        if whole := whole_being_loaded(self):
-            return template_for_whole(*whole, groups)
-        return as_templates(pack(groups, self._exported(spread=True)), groups)
 
     @torch.no_grad()
     def _exported(self, spread: bool) -> dict[Any, Any]:
