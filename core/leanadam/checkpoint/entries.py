@@ -10,7 +10,7 @@ from torch import Tensor
 from leanadam.checkpoint.foreign import author, first_moment, read_foreign
 from leanadam.checkpoint.gathered import with_bits, without_bits
 from leanadam.checkpoint.shares import share_of
-from leanadam.formats import FORMATS_BY_ID
+from leanadam.formats import formats_for
 from leanadam.formats.stored import Stored
 from leanadam.options.checks import integer
 from leanadam.rules import Rule
@@ -34,7 +34,7 @@ def read_entry(entry: Any, param: Tensor, shard: Shard, rule: Rule, seed: int) -
     if not isinstance(entry, Mapping):
         raise UnreadableError(f"its state is a {type(entry).__name__}, not a dict")
     entry = entry.as_saved() if isinstance(entry, ParamState) else entry
-    if shard.distributed and claimed_shape(entry, rule, plain_only=True) == shard.shape != shard.local_shape:
+    if _is_unsharded(entry, shard, rule):
         return share_of(read_entry(entry, param, Shard.whole(shard.shape), rule, seed), shard)
     if is_ours(entry):
         return _read_marked({key: unwrapped(value) for key, value in entry.items()}, param, shard, rule, seed)
@@ -45,11 +45,7 @@ def read_entry(entry: Any, param: Tensor, shard: Shard, rule: Rule, seed: int) -
 
 def read_if_saved(entry: Mapping[Any, Any], param: Tensor, shard: Shard, rule: Rule, seed: int) -> Source | None:
     """Wrappers such as ZeroRedundancyOptimizer put a checkpoint's entries straight into `optimizer.state`."""
-    is_whole = (
-        shard.distributed
-        and "marks" not in entry
-        and claimed_shape(entry, rule, True) == shard.shape != shard.local_shape
-    )
+    is_whole = "marks" not in entry and _is_unsharded(entry, shard, rule)
     is_saved = all(mark in entry for mark in MARKS) or author(entry) != "torch" or is_whole
     return read_entry(entry, param, shard, rule, seed) if is_saved else None
 
@@ -63,6 +59,11 @@ def claimed_shape(entry: Mapping[str, Any], rule: Rule, plain_only: bool = False
     if not isinstance(value, Tensor) or value.is_nested or (plain_only and is_distributed(value)):
         return None
     return tuple(value.shape if width == 1 else value.shape[:-1])
+
+
+def _is_unsharded(entry: Mapping[str, Any], shard: Shard, rule: Rule) -> bool:
+    """Whether it holds the whole of a parameter that this rank has only a part of."""
+    return shard.distributed and claimed_shape(entry, rule, plain_only=True) == shard.shape != shard.local_shape
 
 
 def _read_marked(entry: Mapping[str, Any], param: Tensor, shard: Shard, rule: Rule, seed: int) -> Source:
@@ -82,6 +83,5 @@ def _read_marked(entry: Mapping[str, Any], param: Tensor, shard: Shard, rule: Ru
 
 def _all_specs(rule: Rule) -> Iterator[TensorSpec]:
     """Of every format that could hold the rule's state, and of every weight mode."""
-    formats = (each for each in FORMATS_BY_ID.values() if type(rule.buffers[0]) in each.ids)
-    yield from (spec for each in formats for spec in each.specs(rule.buffers))
+    yield from (spec for each in formats_for(rule.buffers) for spec in each.specs(rule.buffers))
     yield from (spec for mode in WEIGHT_MODES.values() for spec in mode.specs)

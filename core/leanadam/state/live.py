@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.formats import FORMATS_BY_ID
+from leanadam.formats import FORMATS_BY_ID, formats_for
 from leanadam.formats.buffers import moment_names
 from leanadam.formats.coding import PARAMETER_DTYPES, Coding
 from leanadam.formats.dense import Dense
@@ -106,7 +106,7 @@ def _with_stored(blank: Source, moments: Stored, step: int) -> Source:
 
 def _code_names(entry: Mapping[Any, Any], rule: Rule) -> set[str]:
     """Without marks, a name as plain as "scales" is somebody else's."""
-    coded = (each for each in FORMATS_BY_ID.values() if not each.is_dense and type(rule.buffers[0]) in each.ids)
+    coded = (each for each in formats_for(rule.buffers) if not each.is_dense)
     specs = (spec for each in coded for spec in each.specs(rule.buffers) if "marks" in entry or not spec.per_block)
     return {spec.name for spec in specs if spec.name in entry}
 
