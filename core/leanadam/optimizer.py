@@ -78,6 +78,7 @@ class Optimizer(torch.optim.Optimizer):
             ZeroRedundancyOptimizer or fairscale OSS that builds this optimizer, if one does.
         capturable: Lets a CUDA graph capture the step, for state of a fixed size that rests on one GPU.
         backend: What runs the step. This does what `foreach` and `fused` do in torch, and they are ignored.
+        announce: Logs one line at the first step, on rank 0, of what runs and the memory that it saves.
     """
 
     _RULE: ClassVar[str]
@@ -354,6 +355,7 @@ class Adam(Optimizer):
         fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        announce: bool = False,
     ) -> None:
         options = {key: value for key, value in locals().items() if key in OPTIONS}
         super().__init__(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -14,8 +13,6 @@ import leanadam
 from leanadam_fairseq import flags
 from leanadam_fairseq.fully_sharded import mark_flat_shards
 
-_log = logging.getLogger("fairseq.optim.leanadam")
-
 
 class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
     config_class: ClassVar[type[leanadam.Config]]
@@ -26,16 +23,15 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
         params = list(params)
         if self.supports_flat_params:  # or else fairseq refuses them itself
             mark_flat_shards(params)
-        optimizer: Any = self._config.build(params)
+        optimizer: Any = self._config.build(params, announce=True)
         # Or --memory-efficient-fp16 would put the checkpoint's own tensors in place of the loaded state.
         optimizer.disable_mem_eff_fp16_loading_hack = True
         self._optimizer = optimizer
-        self._has_reported = False
 
     @property
     def optimizer_config(self) -> dict[str, Any]:
         """`--zero-sharding os` builds the optimizer again from this."""
-        return self._config.keywords()
+        return self._config.keywords() | {"announce": True}
 
     @property
     def supports_memory_efficient_fp16(self) -> bool:
@@ -44,12 +40,6 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
     @property
     def supports_flat_params(self) -> bool:
         return not self._config.needs_whole_tensors()
-
-    def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
-        super().step(closure, scale, groups)
-        if not self._has_reported:
-            self._has_reported = True
-            _log.info("%s", self._local.memory())
 
     def load_state_dict(self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None) -> None:
         state_dict = state_dict | {"param_groups": list(map(self._with_its_decay, state_dict["param_groups"]))}

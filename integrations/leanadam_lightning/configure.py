@@ -43,7 +43,7 @@ def configure_optimizers(
     else:
         config = leanadam.VARIANTS[optimizer].config.parse(options)
     factor = rate_factor(schedule, warmup_steps, warmup_ratio, lambda: total_steps or _estimated_steps(module))
-    built = config.build(_groups(module, [no_decay] if isinstance(no_decay, str) else list(no_decay)))
+    built = config.build(_groups(module, [no_decay] if isinstance(no_decay, str) else list(no_decay)), announce=True)
     if config.gradients != "keep" and (trainer := getattr(module, "_trainer", None)):
         if config.gradients == "release":
             _refuse_for_release(trainer)

@@ -61,7 +61,7 @@ def test_enable_makes_the_stock_command_work_until_disable(data, tmp_path):
     python(BIN / "leanadam-fairseq", "enable")
     assert python("-c", loaded) == "['leanadam_fairseq']\n"
     log = python(BIN / "fairseq-train", *training_arguments(data, tmp_path, "--optimizer cpu_adam --fp16-adam-stats"))
-    assert "fp16 state, backend native" in log
+    assert log.count("leanadam runs CPUAdam: state fp16") == 1
     python(BIN / "leanadam-fairseq", "disable")
     assert python("-c", loaded) == "[]\n"
 

@@ -55,6 +55,7 @@ def test_a_config_has_every_option_that_text_can_give():
         "fused",
         "capturable",
         "differentiable",
+        "announce",
     }
     assert defaults == {name: OPTIONS[name].default for name in defaults} | {"weight_decay": 1e-2}
 

@@ -31,6 +31,7 @@ class Settings(TypedDict, total=False):
     max_grad_norm: float | None
     process_group: Any
     backend: BackendName
+    announce: bool
     fused: bool | None
     capturable: bool
     differentiable: bool

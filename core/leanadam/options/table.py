@@ -139,6 +139,8 @@ _TABLE = (
     Option("process_group", None, "optimizer", _any,
            "The ranks to take that norm over, where each has its own parameters."),
     Option("backend", "auto", "optimizer", _choice(keywords.BackendName), "What runs the step."),
+    Option("announce", False, "optimizer", flag,
+           "Logs one line at the first step, on rank 0, of what runs and the memory that it saves."),
     Option("foreach", None, "optimizer", _any, "Ignored, since `backend` picks the implementation."),
     Option("fused", None, "optimizer", _any, "Ignored too."),
     Option("capturable", False, "optimizer", flag, "Lets a CUDA graph capture the step."),

@@ -10,6 +10,12 @@ from leanadam.state.callers import calling_deepspeed
 from leanadam.step.batch import Options
 
 
+def partition_count() -> int:
+    """The calls of `step()` that make one of the calling engine's steps, or 0 if there is no engine."""
+    zero = calling_deepspeed()
+    return len(getattr(zero, "fp32_partitioned_groups_flat", getattr(zero, "single_partition_of_fp32_groups", ())))
+
+
 def refuse_under_deepspeed(options: Options, settings: Settings, overrides: Mapping[int, str]) -> None:
     if (zero := calling_deepspeed()) is None:
         return

@@ -19,6 +19,7 @@ from leanadam.placement import PLACEMENTS
 from leanadam.state.callers import ZeroWrapper
 from leanadam.state.table import ReadSaved, State, StateTable
 from leanadam.step import capture
+from leanadam.step.announcement import Announcement
 from leanadam.step.batch import Options
 from leanadam.step.clipping import Clipping, Demands, clip_factor
 from leanadam.step.flat_shards import ranks_for_norm, refuse_under_fsdp1
@@ -42,6 +43,7 @@ class Stepper:
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
         self._device_path = DevicePath(settings, self.backends, self.placement)
+        self._announcement = Announcement(settings)
         self._knows_ranks = process_group is not None
         """Those that the gradient norm is taken over."""
         self._must_move = False
@@ -72,6 +74,7 @@ class Stepper:
             self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.demands)
         self.gradients.end_step(options)
         self.placement.end_step()
+        self._announcement.after_step(optimizer, options)
 
     def step_one(self, optimizer: torch.optim.Optimizer, member: Member, grad: Tensor, options: Options) -> None:
         """Updates one parameter, unclipped."""
