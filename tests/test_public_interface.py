@@ -10,6 +10,7 @@ import typing
 from pathlib import Path
 
 import leanadam
+import leanadam_bnb
 import leanadam_hf
 import leanadam_lightning
 from leanadam import cli
@@ -52,7 +53,7 @@ def describe(name, value):
 
 
 def interface():
-    for package in (leanadam, leanadam_hf, leanadam_lightning):
+    for package in (leanadam, leanadam_hf, leanadam_lightning, leanadam_bnb.optim, leanadam_bnb.nn):
         for name in package.__all__:
             yield from describe(f"{package.__name__}.{name}", getattr(package, name))
     for kind in RETURNED:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, overload
@@ -93,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument '{key}'")
         defaults = {key: options.get(key, OPTIONS[key].default) for key in group_keys} | {"rule": self._RULE}
         tidy_group(defaults)
-        self._stepper = Stepper(read_settings(options), read_if_saved, ZeroWrapper.among_callers())
+        self._build_stepper(options, ZeroWrapper.among_callers())
         super().__init__(params, defaults)
         self.state = defaultdict(ParamState)
         self._stepper.table.overrides = self._by_position(
@@ -140,6 +141,13 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         self._stepper.gradients.add_group(self, len(self.param_groups) - 1)
+
+    def choose_state(self, param: Tensor, group: dict[str, Any]) -> StateName | None:
+        """For a subclass to override: the format that `param` gets, however small it is. `None` leaves it to `group`.
+
+        It is asked when state is allocated, loaded or forecast, for each parameter that `state_overrides` lacks.
+        """
+        return None
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -275,12 +283,17 @@ class Optimizer(torch.optim.Optimizer):
         for key in set(self.defaults) - keys:  # torch adds one, which new groups would inherit
             del self.defaults[key]
         if "_settings" in state:
-            self._stepper = Stepper(read_settings(self.__dict__.pop("_settings")), read_if_saved)
+            self._build_stepper(self.__dict__.pop("_settings"))
             self._stepper.table.overrides = self.__dict__.pop("_overrides")
             self.state = defaultdict(ParamState, self.state)
             self._stepper.table.wrap(members(self._groups()), self.state)
             for number in range(len(self.param_groups)):
                 self._stepper.gradients.add_group(self, number)
+
+    def _build_stepper(self, options: Mapping[str, Any], zero: ZeroWrapper | None = None) -> None:
+        self._stepper, optimizer = Stepper(read_settings(options), read_if_saved, zero), weakref.proxy(self)
+        # A bound method would make a cycle, and the state would outlive the optimizer until a garbage collection.
+        self._stepper.table.choose_state = lambda param, group: optimizer.choose_state(param, group)
 
     def _state_for(self, params: Sequence[Tensor]) -> str:
         """The `state` of a group that names none."""

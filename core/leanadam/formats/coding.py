@@ -37,6 +37,8 @@ class Storage(NamedTuple):
     weights: WeightMode | None
     block_size: int | None
     buffers: Buffers
+    at_any_size: bool = False
+    """Whether a small tensor gets `format` too."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,10 @@ def choose_coding(
 ) -> Coding:
     """`automatic` is the mode that `weights="auto"` stands for. A flattened vector may be part of any tensor."""
     state_format: Format
+    smallest = _SMALLEST_VECTOR if len(shape) == 1 and not is_flattened else _SMALLEST_TENSOR
     if dtype == torch.float64:
         state_format = FP64
-    elif math.prod(shape) < (_SMALLEST_VECTOR if len(shape) == 1 and not is_flattened else _SMALLEST_TENSOR):
+    elif math.prod(shape) < smallest and not storage.at_any_size:
         state_format = FP32
     else:
         state_format = storage.format

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from leanadam.formats import FORMATS
 from leanadam.formats.buffers import moment_names
-from leanadam.formats.coding import PARAMETER_DTYPES, choose_coding
+from leanadam.formats.coding import PARAMETER_DTYPES, Storage, choose_coding
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import GroupOptions, Member, refuse_format, rule_of
 from leanadam.options.table import OPTIONS
@@ -54,6 +54,7 @@ class StateTable:
         self._partitions: dict[int, int] = {}
         self.overrides: Mapping[int, str] = {}
         """Formats by position, which outlasts a wrapper's swapping of the parameters."""
+        self.choose_state: Callable[[Tensor, dict[str, Any]], str | None] = lambda param, group: None
         self.adopted_weights: dict[int, str] = {}
         """By group number: a mode that the group has from a checkpoint, and not because the user asked for it."""
 
@@ -89,7 +90,7 @@ class StateTable:
         return self.arrival(member, options, self.read(member, entry), purpose)
 
     def arrival(self, member: Member, options: GroupOptions, source: Source, was: Purpose | None = None) -> Arrival:
-        param, storage = member.param, options.storage
+        param, storage = member.param, self._storage(member, options)
         with member.named_in_errors():
             if param.dtype not in PARAMETER_DTYPES:
                 raise RuntimeError(f"{param.dtype} parameters are not supported: use torch.optim for this one")
@@ -98,7 +99,6 @@ class StateTable:
             # "auto" goes on with the mode that the state was written in, unless the group has just been set to "auto".
             goes_on = source.weights is not WIDE and (was is None or was.storage.weights is None)
             automatic = source.weights if goes_on else self._placement.automatic_weights
-            storage = storage._replace(format=FORMATS[self.overrides.get(member.position, storage.format.name)])
             refuse_format(storage.format, options)
             shard = shard_of(param)
             coding = choose_coding(storage, shard.shape, param.dtype, automatic, is_flattened(param))
@@ -216,8 +216,17 @@ class StateTable:
         return entry
 
     def _purpose(self, member: Member, options: GroupOptions) -> Purpose:
-        param = member.param
-        return Purpose(self._identity, options.storage, options.seed, param.dtype, param.device, tuple(param.shape))
+        param, storage = member.param, self._storage(member, options)
+        return Purpose(self._identity, storage, options.seed, param.dtype, param.device, tuple(param.shape))
+
+    def _storage(self, member: Member, options: GroupOptions) -> Storage:
+        """Its group's, unless the parameter has a format of its own."""
+        if overridden := self.overrides.get(member.position):
+            return options.storage._replace(format=FORMATS[overridden])
+        with member.named_in_errors():
+            if (chosen := self.choose_state(member.param, member.group)) is None:
+                return options.storage
+            return options.storage._replace(format=FORMATS[OPTIONS["state"].checked(chosen)], at_any_size=True)
 
     def _home_for(self, arrival: Arrival, entry: Any, copy: bool) -> Mapping[str, Any] | None:
         """Tensors that exist already and can hold the state."""
