@@ -21,8 +21,9 @@ from leanadam.weights import KAHAN, WIDE
 
 Reader = Callable[[int, int], Tensor]
 
+BNB_BLOCK = 256
 _BNB_NEST = "__bnb_optimizer_quant_state__"
-_BNB_BLOCKS = (256, 2048)  # since 0.44, and before
+_BNB_BLOCKS = (BNB_BLOCK, 2048)  # since 0.44, and before
 _TORCHAO_CLASSES = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
 _OTHER_OPTIMIZERS = {"momentum_buffer": "SGD or a relative of it", "exp_avg_sq_row": "Adafactor", "mu_product": "NAdam"}
 _ZERO_KEYS = ("zero_stage", "base_optimizer_state", "single_partition_of_fp32_groups", "fp32_flat_groups")
@@ -44,6 +45,10 @@ def first_moment(entry: Mapping[str, Any]) -> Any:
     """The value that has the parameter's shape."""
     entry = _unnested(entry)
     return entry.get("exp_avg", entry.get("state1"))
+
+
+def is_quantised(entry: Mapping[str, Any]) -> bool:
+    return author(entry) == "torchao" or getattr(_unnested(entry).get("state1"), "dtype", None) == torch.uint8
 
 
 def read_foreign(entry: Mapping[str, Any], param: Tensor, shape: tuple[int, ...], rule: Rule) -> Source:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from leanadam.checkpoint import to_bitsandbytes
 from leanadam.checkpoint.export import torch_group
 from leanadam.checkpoint.files import has_checksums, write_file
 from leanadam.checkpoint.pickles import Opaque
@@ -33,7 +34,7 @@ from leanadam.state.marks import marks
 from leanadam.tensors.shards import Shard
 from leanadam.weights import NEAREST
 
-_TARGETS = ("torch", *FORMATS)
+_TARGETS = ("torch", "bitsandbytes", *FORMATS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,13 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", required=True, metavar="FORMAT", help=f"one of {', '.join(_TARGETS)}")
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a file, or with a final / a new folder")
     parser.add_argument("--block-size", type=int, help="for a block format (default: its own)")
+    parser.add_argument(
+        "--optim-bits", type=int, choices=(8, 32), help="for bitsandbytes (default: 8 from 8 bits or fewer, or else 32)"
+    )
     parser.add_argument("--force", action="store_true", help="replace the file OUT, unless it is the input")
 
 
 def run(args: argparse.Namespace) -> None:
     target, path, output = one_of("--to", args.to, _TARGETS), file_in(args.file), as_path(args.output)
     if args.block_size is not None and not isinstance(FORMATS.get(target), BlockFormat):
-        raise ValueError(f"--block-size is for a format with blocks, and {target} has none.")
+        raise ValueError(f"--block-size is for a format with blocks of any size, and {target} has none.")
+    if args.optim_bits is not None and target != "bitsandbytes":
+        raise ValueError(f"--optim-bits is for --to bitsandbytes, and {target} names its own bits.")
     if not output.parent.is_dir():
         raise ValueError(f"Can't write {output}: there is no folder {output.parent}.")
     as_folder = args.output.endswith(("/", os.sep)) or output.is_dir()
@@ -59,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
 
     contents, optimizers = open_checkpoint(path)
     with staged(output) as stage:
-        _convert_in_place(contents, optimizers, target, args.block_size, stage.parent)
+        _convert_in_place(contents, optimizers, target, args, stage.parent)
         print(f"Writing {output}", file=sys.stderr)
         if as_folder:
             _copy_folder(path.parent, stage / inside.parent, leaving_out=path)
@@ -71,8 +77,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"The other files of {path.parent} were copied beside it, unchanged.")
     elif args.file.is_dir():
         print("That is the optimizer's file alone. For a folder to resume from, end OUT with a /.")
-    if target == "torch" and any(state.source.weights.specs for each in optimizers for state in each.states):
-        print("torch has no place for the weights' extra bits, so they were left out.")
+    if target not in FORMATS and any(state.source.weights.specs for each in optimizers for state in each.states):
+        print(f"{target} has no place for the weights' extra bits, so they were left out.")
     if not has_checksums(path):
         print(NO_CHECKSUMS.format(path))
 
@@ -104,15 +110,18 @@ def _copy_folder(source: Path, target: Path, leaving_out: Path) -> None:
 
 
 def _convert_in_place(
-    contents: Any, optimizers: list[SavedOptimizer], target: str, block_size: int | None, folder: Path
+    contents: Any, optimizers: list[SavedOptimizer], target: str, args: argparse.Namespace, folder: Path
 ) -> None:
     is_fairseq = isinstance(contents, Mapping) and "optimizer_history" in contents
     elements = sum(math.prod(state.shape) for optimizer in optimizers for state in optimizer.states)
     with progress_bar("Converting", elements) as bar:
         for optimizer in optimizers:
-            converted = _converted(optimizer, target, block_size, _workspace(target, folder), bar)
+            if target == "bitsandbytes":
+                converted = _for_bitsandbytes(optimizer, args.optim_bits, _workspace(target, folder), bar)
+            else:
+                converted = _converted(optimizer, target, args.block_size, _workspace(target, folder), bar)
             optimizer.state_dict.update(_for_torch(converted, is_fairseq) if target == "torch" else converted)
-    if is_fairseq and target == "torch" and all(_is_adams(group) for each in optimizers for group in each.groups):
+    if is_fairseq and target not in FORMATS and all(_is_adams(group) for each in optimizers for group in each.groups):
         _rename_for_stock_adam(contents["optimizer_history"])
 
 
@@ -153,6 +162,23 @@ def _converted(
             **({} if target == "torch" else marks(stored)),
         }
         entries[state.key] = {**state.source.others, **own}
+        bar.update(stored.layout.size)
+    return {"state": entries, "param_groups": groups}
+
+
+def _for_bitsandbytes(optimizer: SavedOptimizer, bits: int | None, workspace: Placement, bar: Any) -> dict[str, Any]:
+    groups = list(map(to_bitsandbytes.translate_group, optimizer.groups))
+    targets = [
+        Stored.empty(to_bitsandbytes.coding_for(state, bits), Shard.whole(state.shape), CPU, torch.float32)
+        for state in optimizer.states
+    ]
+    workspace.reserve(targets)
+    entries = dict(optimizer.state_dict["state"])
+    for state, stored in zip(optimizer.states, targets, strict=True):
+        entries[state.key] = {
+            **state.source.others,
+            **to_bitsandbytes.write_entry(state.source, workspace.allocate(stored)),
+        }
         bar.update(stored.layout.size)
     return {"state": entries, "param_groups": groups}
 

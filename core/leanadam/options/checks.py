@@ -4,12 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import math
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
+
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+
+_ADAPTER = " The classes of leanadam_bnb.optim have bitsandbytes' signatures."
+_DECAY = "It is DeepSpeed's. Use AdamW for True and Adam for False, or Adam's decoupled_weight_decay."
+OTHERS_KEYWORDS = {
+    "optim_bits": f"It is bitsandbytes'. Use state='int8' for 8, and state='fp32' for 32.{_ADAPTER}",
+    "is_paged": f"It is bitsandbytes'. Use placement='auto' for True.{_ADAPTER}",
+    "min_8bit_size": f"It is bitsandbytes'. Small tensors keep fp32 state, and state_overrides can add more.{_ADAPTER}",
+    "percentile_clipping": f"It is bitsandbytes'. Use max_grad_norm, which clips by the global norm.{_ADAPTER}",
+    "block_wise": f"It is bitsandbytes'. Low-bit state is always in blocks, of block_size elements.{_ADAPTER}",
+    "args": f"It is bitsandbytes'. Pass options as keywords, such as state='int8'.{_ADAPTER}",
+    "adamw_mode": _DECAY,
+    "adam_w_mode": _DECAY,
+    "fp32_optimizer_states": "It is DeepSpeed's. Use state='fp32' for True, and state='bf16' for False.",
+    "set_grad_none": "It is DeepSpeed's. Use zero_grad(set_to_none=...), which is True by default.",
+}
+"""Other libraries' keywords, with what to write instead."""
+
+
+def naming_our_keywords(constructor: _Constructor) -> _Constructor:
+    """Given another library's keyword, the constructor says what ours is, which Python's own error would not."""
+
+    @functools.wraps(constructor)
+    def construct(self: object, /, *args: Any, **keywords: Any) -> None:
+        for key in (key for key in keywords if key in OTHERS_KEYWORDS):
+            raise TypeError(
+                f"{type(self).__name__}() got an unexpected keyword argument '{key}'. {OTHERS_KEYWORDS[key]}"
+            )
+        constructor(self, *args, **keywords)
+
+    return cast(_Constructor, construct)
 
 
 def suggestion(typed: object, valid: Iterable[str]) -> str:
