@@ -233,10 +233,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        if spread is None:
-            state_dict = state_dict_for_caller(self, self._groups(), self._exported)
-        else:
-            state_dict = pack(self._groups(), self._exported(spread))
+        state_dict = state_dict_for_caller(self, self._groups(), self._stepper.table, spread)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             result = post_hook(self, state_dict)
             state_dict = state_dict if result is None else result
@@ -275,7 +272,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"_settings": self._stepper.settings, "_overrides": self._stepper.table.overrides}
-        return {**super().__getstate__(), "state": defaultdict(dict, self._exported(spread=False)), **own}
+        entries = export_state(self._groups(), self.state, self._stepper.table, spread=False)
+        return {**super().__getstate__(), "state": defaultdict(dict, entries), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         keys = {*state.get("defaults", self.__dict__.get("defaults", ()))}
@@ -314,10 +312,6 @@ class Optimizer(torch.optim.Optimizer):
         if not self._stepper.zero and not all(id(param) in positions for param in overrides):
             raise ValueError("Invalid state_overrides: each key must be one of this optimizer's parameters.")
         return {positions[id(param)]: state for param, state in overrides.items() if id(param) in positions}
-
-    @torch.no_grad()
-    def _exported(self, spread: bool) -> dict[Any, Any]:
-        return export_state(self._groups(), self.state, self._stepper.table, spread)
 
 
 def _has_name_of_torchs(cls: type) -> bool:

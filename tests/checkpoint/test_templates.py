@@ -1,12 +1,13 @@
 """Loads through `torch.distributed.checkpoint`, which fills a state dict that the live optimizer gives it."""
 
+import copy
 import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.utils._pytree import tree_leaves
 
 import leanadam
@@ -18,13 +19,14 @@ from support.training import assert_same, relative_error, snapshot, through_a_fi
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-@pytest.mark.parametrize("given", ["a new optimizer", "a used optimizer", "its state dict"])
+@pytest.mark.parametrize("steps", [0, 1], ids=["new", "used"])
+@pytest.mark.parametrize("given", ["itself", "its state dict"])
 @pytest.mark.parametrize("name", ["int4", "lossless", "on disk"])
-def test_dcp_takes_the_optimizer_itself_or_its_state_dict(tmp_path, name, given):
+def test_dcp_takes_the_optimizer_itself_or_its_state_dict(tmp_path, name, given, steps):
     models = make_model(name), make_model(name)
     saver, loader = (make_optimizer(name, model) for model in models)
     take_steps(models[0], saver, range(3))
-    take_steps(models[1], loader, range(given != "a new optimizer"))
+    take_steps(models[1], loader, range(steps))
     if given == "its state dict":
         dcp.save({"optimizer": saver.state_dict()}, checkpoint_id=tmp_path)
         dcp.load(state := {"optimizer": loader.state_dict()}, checkpoint_id=tmp_path)
@@ -36,6 +38,30 @@ def test_dcp_takes_the_optimizer_itself_or_its_state_dict(tmp_path, name, given)
     for model, optimizer in zip(models, (saver, loader), strict=True):
         take_steps(model, optimizer, [3])
     assert_same(snapshot(loader), snapshot(saver))
+
+
+def test_a_new_optimizers_state_dict_is_empty_until_dcp_fills_it_whatever_was_saved(tmp_path):
+    model = make_model("int8")
+    take_steps(model, saver := torch.optim.AdamW(model.parameters(), amsgrad=True), range(2))
+    saver.state["a wrapper's"] = torch.ones(2)
+    dcp.save(saver.state_dict(), checkpoint_id=tmp_path)
+    state = copy.deepcopy((loader := leanadam.AdamW(model.parameters())).state_dict())
+    assert state["state"] == through_a_file(state)["state"] == loader.state == {}
+    dcp.load(state, checkpoint_id=tmp_path)
+    loader.load_state_dict(state)
+    for key, entry in saver.state.items():
+        torch.testing.assert_close(loader.state[key], entry, rtol=0, atol=0, check_dtype=False)
+
+
+def test_state_that_was_saved_under_other_keys_is_not_passed_over(tmp_path):
+    model = make_model("int8")
+    take_steps(model, saver := make_optimizer("int8", model), [0])
+    dcp.save(get_optimizer_state_dict(model, saver), checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="load it through that too"):
+        dcp.load(make_optimizer("int8", model).state_dict(), checkpoint_id=tmp_path)
+    renamed = torch.nn.Sequential(torch.nn.ParameterDict(zip("012x", model.parameters(), strict=True)))
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*0\.x"):
+        dcp.load(get_optimizer_state_dict(renamed, make_optimizer("int8", renamed)), checkpoint_id=tmp_path)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -107,10 +133,73 @@ def convert_on_shards(folder):
     return outcomes
 
 
-def test_a_resume_converts_on_every_rank(tmp_path):
+FORMS = sharded_runs.FORMS | {"copied": StateDictOptions(cpu_offload=True)}
+del FORMS["async"]
 
-    for outcomes in on_ranks(2, convert_on_shards, tmp_path):
-        for name, loaded, expected, steps, lr, report in outcomes:
+
+def reload(model, saver, loader, path, form):
+    options = FORMS[form]
+    state = get_optimizer_state_dict(model, saver, options=options)
+    if form != "broadcast":
+        dcp.save(state, checkpoint_id=path)
+        dcp.load(state := get_optimizer_state_dict(model, loader, options=options), checkpoint_id=path)
+    set_optimizer_state_dict(model, loader, state, options=options)
+    return [sharded_runs.results(model, each) for each in (loader, saver)]
+
+
+def with_a_gradient_held(folder):
+    outcomes = {}
+    for name, form in (*(("int4", form) for form in FORMS), ("lossless", "copied")):
+        model, path = make_model(name, "rows"), folder / f"held {name} {form}"
+        take_steps(model, saver := make_optimizer(name, model), range(2))
+        loader, model[0][0].grad = make_optimizer(name, model), torch.ones_like(model[0][0])
+        if form == "flattened":
+            with pytest.raises(ValueError, match="zero_grad"):
+                reload(model, saver, loader, path, form)
+            loader.zero_grad()
+        outcomes[name, form] = reload(model, saver, loader, path, form)
+    return outcomes
+
+
+def with_an_unused_parameter(folder):
+    outcomes = {}
+    savers = [(form, ours(state="int8")) for form in ("sharded", "full", "broadcast")]
+    for form, make_saver in (*savers, ("sharded", torch.optim.AdamW)):
+        model, path = make_model("int8", "rows"), folder / f"unused {form} {len(outcomes)}"
+        saver, loader = make_saver(model.parameters()), leanadam.AdamW(model.parameters())
+        model[0][0].grad = torch.ones_like(model[0][0])
+        saver.step()
+        saver.zero_grad()
+        sharded_runs.save(model, saver, path, form)
+        dist.barrier()
+        sharded_runs.resume(model, loader, path, form)
+        outcomes[path.name] = [int(loader.state.get(param, {}).get("step", 0)) for param in model.parameters()]
+    return outcomes
+
+
+def everything(folder):
+    return {run.__name__: run(folder) for run in (with_a_gradient_held, with_an_unused_parameter, convert_on_shards)}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return on_ranks(2, everything, tmp_path_factory.mktemp("templates"))
+
+
+def test_every_form_restores_the_state_or_refuses_while_a_gradient_is_held(ranks):
+    for rank in ranks:
+        for case, (loaded, saved) in rank["with_a_gradient_held"].items():
+            assert_same(loaded, saved, str(case))
+
+
+def test_a_parameter_that_never_had_a_gradient_resumes_without_state(ranks):
+    for rank in ranks:
+        assert list(rank["with_an_unused_parameter"].values()) == [[1, 0, 0, 0]] * 4
+
+
+def test_a_resume_converts_on_every_rank(ranks):
+    for rank in ranks:
+        for name, loaded, expected, steps, lr, report in rank["convert_on_shards"]:
             _, make_loader, error = CONVERSIONS[name]
             assert max(map(relative_error, tree_leaves(loaded), tree_leaves(expected))) <= error, name
             assert (steps, lr, report.format) == ({3}, 0.02, make_loader.keywords["state"]), name

@@ -28,15 +28,12 @@ from leanadam.tensors.shards import distribute, local, shard_of
 _CPU = torch.device("cpu")
 
 
+@torch.no_grad()
 def export_state(groups: Groups, state: State, table: StateTable, spread: bool) -> dict[Any, Any]:
     """By parameter. It shares the live tensors, as torch's `state_dict` does, and it neither moves nor changes them."""
     entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-    # FSDP1 makes its template of a new optimizer's state dict, and from an empty one a load would restore nothing.
-    wants_zeros = spread and not any(state.get(member.param) for member in members(groups))
     for member in members(groups):
-        if wants_zeros and is_flattened(member.param) and member.param.requires_grad:
-            entries[member.param] = _gathered_entry(member, table.read(member, None), table)
-        elif (entry := state.get(member.param)) or table.has_extra_bits(member.param):
+        if (entry := state.get(member.param)) or table.has_extra_bits(member.param):
             try:
                 entries[member.param] = _export_entry(member, entry, table, spread)
             except ValueError as error:
@@ -45,6 +42,11 @@ def export_state(groups: Groups, state: State, table: StateTable, spread: bool) 
                     {key: unwrapped(value) for key, value in entry.items()} if isinstance(entry, Mapping) else entry
                 )
     return entries
+
+
+def zero_entries(among: Iterable[Member], table: StateTable) -> dict[Any, Any]:
+    """Spread entries, on the host, for parameters that have no state yet."""
+    return {member.param: _entry_of(member, table.read(member, None), None, table, spread=True) for member in among}
 
 
 def pack(groups: Groups, entries: Mapping[Any, Any]) -> dict[str, Any]:
@@ -113,9 +115,13 @@ def _gathered_entry(member: Member, source: Source, table: StateTable) -> dict[s
 
 
 def _export_entry(member: Member, entry: Any, table: StateTable, spread: bool) -> dict[str, Any]:
-    source, param, shard = table.read(member, entry), member.param, shard_of(member.param)
-    if not (source.names or source.step or source.extra_bits):
-        return dict(source.others)
+    source = table.read(member, entry)
+    has_state = source.names or source.step or source.extra_bits
+    return _entry_of(member, source, entry, table, spread) if has_state else dict(source.others)
+
+
+def _entry_of(member: Member, source: Source, entry: Any, table: StateTable, spread: bool) -> dict[str, Any]:
+    param, shard = member.param, shard_of(member.param)
     if spread and is_flattened(param):
         return _gathered_entry(member, source, table)
     was = entry.purpose if isinstance(entry, ParamState) else None

@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from leanadam.checkpoint.entries import read_entry
 from leanadam.checkpoint.outline import read_outline
+from leanadam.checkpoint.ranks import own_shard
 from leanadam.options.groups import Groups, Member, members, read_group, rule_of, tidy_group
+from leanadam.state.callers import is_for_gathering
 from leanadam.state.entry import ParamState
 from leanadam.state.source import Source
 from leanadam.state.table import State, StateTable
@@ -26,13 +28,15 @@ _LIVE_KEYS = ("params", "state", "block_size", "rule")
 
 def load(checkpoint: Any, groups: Groups, state: State, table: StateTable, always_decoupled: bool) -> None:
     """Checks all of `checkpoint` before it changes anything."""
-    saved_groups, entries = read_outline(checkpoint)
+    saved_groups, entries = read_outline(own_shard(checkpoint))
+    _refuse_empty_template(entries, state)
     _refuse_other_groups(groups, saved_groups)
     automatic = {i for i, group in enumerate(groups) if group["weights"] in ("auto", table.adopted_weights.get(i))}
     merged = [_merge(groups[i], saved, i in automatic, always_decoupled) for i, saved in enumerate(saved_groups)]
     options, keys = list(map(read_group, merged)), [key for group in saved_groups for key in group["params"]]
     saved = ((member, entries.get(keys[member.position])) for member in members(merged))
     sources = [(member, _read(member, entry)) for member, entry in saved if entry is not None and entry != {}]
+    _warn_of_lost_bits(sources, saved_groups)
     arrivals = [table.arrival(member, options[member.group_number], each) for member, each in sources if each.names]
     stateless = {member.param: ParamState(each.others) for member, each in sources if not each.names}
     loaded = {each.member.param for each in arrivals}
@@ -52,17 +56,30 @@ def _read(member: Member, entry: Any) -> Source:
     """Other people's tensors go to the parameter's device, as they do in torch."""
     with member.named_in_errors():
         source = read_entry(entry, member.param, shard_of(member.param), rule_of(member.group), member.group["seed"])
-    mode = WEIGHT_MODES.get(member.group["weights"])
-    keeps_bits = mode and mode.serving(member.param.dtype).specs
-    if keeps_bits and is_flattened(member.param) and source.names and not source.extra_bits:
-        warnings.warn(
-            "No extra bits of the weights were loaded, so they start at zero. Under FSDP1, a sharded checkpoint gives "
-            "them only to an optimizer that is built with the `weights` that it was saved with, and not with 'auto'.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
     others = copy.deepcopy(dict(source.others))
     return source._replace(others=tree_map_only(Tensor, lambda tensor: tensor.to(member.param.device), others))
+
+
+def _refuse_empty_template(entries: Mapping[Any, Any], state: State) -> None:
+    if entries and all(entry == {} for entry in (*entries.values(), *state.values())) and is_for_gathering():
+        state.clear()  # torch's look-ups have left empty entries, which it would take for state at the next try
+        raise ValueError(
+            "No state would be restored: PyTorch unflattens only the keys of a live state, and makes none while a "
+            "parameter has a gradient. Call optimizer.zero_grad(), and load again."
+        )
+
+
+def _warn_of_lost_bits(sources: Sequence[tuple[Member, Source]], saved_groups: Groups) -> None:
+    for member, source in sources:
+        if is_flattened(member.param) and source.step and not source.extra_bits:
+            mode = WEIGHT_MODES.get(str(saved_groups[member.group_number].get("weights")))
+            if mode and mode.serving(member.param.dtype).specs:
+                warnings.warn(
+                    "No extra bits of the weights were loaded, so they start at zero. Under FSDP1, load without "
+                    f"cpu_offload and full_state_dict, or build the optimizer with weights='{mode.name}'.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
 
 def _refuse_other_groups(groups: Groups, saved_groups: Groups) -> None:

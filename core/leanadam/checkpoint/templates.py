@@ -7,8 +7,10 @@ entry or group with its tensors on the meta device.
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -25,26 +27,27 @@ Path = tuple[str | int, ...]
 
 
 class Template(dict[str, Any]):
-    """An entry or a group. When `dcp.load` comes to list it, it takes the checkpoint's layout if that is another."""
+    """A parameter group. When `dcp.load` comes to list it, its whole state dict takes the checkpoint's layout.
 
-    param: Tensor | None = None
+    The groups are the only part of a state dict that both `get_optimizer_state_dict` and FSDP1 hand on.
+    """
+
+    params: Sequence[Tensor] = ()
+    """Those that its entries are split like. There are none if FSDP1 has gathered and split the entries anew."""
     _fitted_to: object = None
 
     def items(self) -> Any:
         state_dict, metadata = load_being_planned()
         if metadata is not None and metadata is not self._fitted_to:
-            found = dict(_templates_in(state_dict, ()))
-            for path, outline in _outlines(metadata, found).items():
-                found[path].fit(outline)
-            for template in found.values():
-                template._fitted_to = metadata
+            self._fitted_to = metadata
+            for path, own in _state_dicts_with(self, state_dict, ()):
+                _fit(own, _outline_at(path, metadata))
+                for group in filter(lambda group: isinstance(group, Template), own["param_groups"]):
+                    group._fitted_to = metadata
         return super().items()
 
-    def fit(self, outline: Mapping[str, Any]) -> None:
-        """If they are alike, the checkpoint is read straight into the live tensors, at no cost in memory."""
-        if _layout(outline) != _layout(self):
-            self.clear()
-            self.update(_blank(outline, self.param))
+    def __deepcopy__(self, memo: dict[int, Any]) -> Template:
+        return _template({key: copy.deepcopy(self[key], memo) for key in self}, self.params)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(super().items())  # `weights_only=True` refuses a call of dict
@@ -57,14 +60,10 @@ pytree.register_pytree_node(  # or tree_map would take it for a leaf
 )
 
 
-def as_templates(state_dict: dict[str, Any], groups: Groups) -> dict[str, Any]:
-    """A trainable parameter that has no state yet gets an empty entry, to take whatever was saved for it."""
-    state = dict(state_dict["state"])
-    for member in members(groups):
-        if isinstance(entry := state.get(member.position, {} if member.param.requires_grad else None), dict):
-            state[member.position] = template = Template(entry)
-            template.param = member.param
-    return {"state": state, "param_groups": list(map(Template, state_dict["param_groups"]))}
+def as_template(state_dict: dict[str, Any], groups: Groups, is_gathered: bool) -> dict[str, Any]:
+    pairs = zip(state_dict["param_groups"], groups, strict=True)
+    templates = [_template(packed, () if is_gathered else list(live["params"])) for packed, live in pairs]
+    return state_dict | {"param_groups": templates}
 
 
 def template_for_whole(saved: Mapping[str, Any], is_broadcast: bool, groups: Groups) -> dict[str, Any]:
@@ -90,6 +89,52 @@ def template_for_whole(saved: Mapping[str, Any], is_broadcast: bool, groups: Gro
             _blank(group, None) | {"params": [next(numbers) for _ in group["params"]]} for group in saved_groups
         ],
     }
+
+
+def _template(group: Mapping[str, Any], params: Sequence[Tensor]) -> Template:
+    template = Template(group)
+    template.params = params
+    return template
+
+
+def _fit(state_dict: Mapping[str, Any], outline: Mapping[str, Any]) -> None:
+    """An entry that is laid out as the saved one stays, and the checkpoint is read straight into its live tensors."""
+    if "param_groups" not in outline:
+        return  # torch reports the missing keys
+    state, saved, groups = state_dict["state"], dict(outline.get("state", {})), state_dict["param_groups"]
+    params = {
+        key: param
+        for group in groups
+        for key, param in zip_longest(group["params"], getattr(group, "params", ()))
+        if key is not None
+    }
+    unsaved = [key for key in params if key in state and str(key) not in saved]
+    for key in (key for key in params if str(key) in saved):
+        if _layout(entry := saved.pop(str(key))) != _layout(state.get(key, {})):
+            state[key] = _blank(entry, params[key]) if params[key] is not None else _blank_as(entry, state.get(key, {}))
+    if not any(isinstance(entry, Mapping) and "step" in entry for entry in saved.values()):
+        # All saved entries have found their parameters, so the others had never had a gradient.
+        state.update({key: {} for key in unsaved if params[key] is not None})
+        state.update(_blank({key: saved[key] for key in saved.keys() - state.keys()}, None))  # a wrapper's own keys
+    elif not any(state.values()) and all(isinstance(key, int) for key in params):
+        raise ValueError(
+            f"The checkpoint has state for {sorted(saved)[:3]}, and this state dict for none of them. If it was saved "
+            "from get_optimizer_state_dict(model, optimizer), load it through that too."
+        )
+    for group, saved_group in zip(groups, outline["param_groups"] or (), strict=False):
+        if _layout(saved_group) != _layout(group):
+            group.clear()
+            group.update(_blank(saved_group, None))
+
+
+def _blank_as(outline: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Only FSDP1 knows how it has split the entry, so further tensors are copies of one that it made."""
+    made = {value.shape: value for value in entry.values() if isinstance(value, Tensor) and value.ndim}
+    alike = {key: made[each.shape] for key, each in outline.items() if getattr(each, "shape", None) in made}
+    if is_ours(outline) or not alike:
+        return _blank(outline, None)
+    rest = _blank({key: each for key, each in outline.items() if key not in alike}, None)
+    return rest | {key: entry[key] if key in entry else copy.deepcopy(like) for key, like in alike.items()}
 
 
 def _blank(outline: Mapping[str, Any], param: Tensor | None) -> dict[str, Any]:
@@ -122,30 +167,31 @@ def _splits_as(shard: Shard, tensor: Tensor, outline: Mapping[str, Any]) -> bool
     return shard.keeps_blocks(Layout(shard.local_shape, block_size, by_row=True))
 
 
-def _templates_in(value: Any, path: Path) -> Iterator[tuple[Path, Template]]:
-    if isinstance(value, Template):
-        yield path, value
+def _state_dicts_with(group: Template, value: Any, path: Path) -> Iterator[tuple[Path, Mapping[str, Any]]]:
+    if isinstance(value, Mapping) and "state" in value and isinstance(groups := value.get("param_groups"), list):
+        if any(each is group for each in groups):
+            yield path, value
     elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _templates_in(item, (*path, str(key)))
+        for key in value:
+            yield from _state_dicts_with(group, value[key], (*path, str(key)))
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _templates_in(item, (*path, index))
+            yield from _state_dicts_with(group, item, (*path, index))
 
 
-def _outlines(metadata: Any, wanted: Mapping[Path, object]) -> dict[Path, dict[str, Any]]:
-    """Of what a folder has at these paths. A value that is no tensor is `None`."""
-    outlines: dict[Path, dict[Any, Any]] = {}
+def _outline_at(prefix: Path, metadata: Any) -> dict[str, Any]:
+    """Of what a folder has under this path. A value that is no tensor is `None`."""
+    outline: dict[Any, Any] = {}
     for name, path in (metadata.planner_data or {}).items():
-        length = next((length for length in range(len(path)) if tuple(path[:length]) in wanted), None)
-        if length is None or (saved := metadata.state_dict_metadata.get(name)) is None:
+        saved = metadata.state_dict_metadata.get(name)
+        if saved is None or tuple(path[: len(prefix)]) != prefix:
             continue
-        place = outlines.setdefault(tuple(path[:length]), {})
-        for key in path[length:-1]:
+        place = outline
+        for key in path[len(prefix) : -1]:
             place = place.setdefault(key, {})
         is_tensor = hasattr(saved, "size")
         place[path[-1]] = torch.empty(saved.size, dtype=saved.properties.dtype, device="meta") if is_tensor else None
-    return {path: _with_lists(outline) for path, outline in outlines.items()}
+    return {key: _with_lists(value) for key, value in outline.items()}
 
 
 def _with_lists(value: Any) -> Any:

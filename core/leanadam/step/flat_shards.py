@@ -8,7 +8,7 @@ import torch
 
 from leanadam.options.groups import Groups, rule_of
 from leanadam.options.keywords import Settings
-from leanadam.tensors.flat import is_flattened, shard_count
+from leanadam.tensors.flat import is_flattened, is_split, is_split_over
 
 _FSDP2 = "FSDP2, which is torch.distributed.fsdp.fully_shard, or fsdp_version=2 in accelerate and the HF Trainer"
 
@@ -24,19 +24,23 @@ def refuse_under_fsdp1(groups: Groups, settings: Settings) -> None:
             )
 
 
-def ranks_for_norm(groups: Groups) -> Any:
-    """The process group over which FSDP1 has split the gradients, or `None` if it hasn't."""
+def ranks_for_norm(groups: Groups, given: Any) -> Any:
+    """The process group to take the gradient norm over, or `None`. The one that is `given` must hold no copies."""
     params = [param for group in groups for param in group["params"] if param.requires_grad]
-    if not any(map(is_flattened, params)) or (ranks := torch.distributed.get_world_size()) == 1:
-        return None
-    if all(shard_count(param) == ranks for param in params):
-        return torch.distributed.group.WORLD
-    # Under NO_SHARD parameters keep their shapes, and the vectors among them are biases and norms.
-    widest = max((max(param.shape) for param in params if is_flattened(param) and param.ndim > 1), default=0)
-    if all(shard_count(param) == 1 or (shard_count(param) is None and 0 < len(param) <= widest) for param in params):
-        return None
+    if not any(map(is_flattened, params)) or (ranks := torch.distributed.get_world_size(given)) == 1:
+        return given
+    if not is_split(params):
+        if given is None:
+            return None
+        raise RuntimeError(
+            "Under FSDP1's NO_SHARD every rank has the whole gradient, so process_group would count it "
+            f"{ranks} times in the norm. Leave process_group out."
+        )
+    fits = [is_split_over(ranks, param) for param in params]
+    if all(fits) or (given is not None and False not in fits):
+        return given or torch.distributed.group.WORLD
     raise RuntimeError(
-        "The gradient norm needs the ranks that FSDP1 splits the parameters over, and these parameters don't tell. "
-        "Give the optimizer process_group=model.process_group. If FSDP1 ignores some trainable parameters, or shards "
-        "them in another way, clip with the model's clip_grad_norm_ instead."
+        "The gradient norm needs the ranks that FSDP1 splits the parameters over. Give the optimizer "
+        "process_group=model.process_group. If FSDP1 ignores some trainable parameters, or shards them in another way, "
+        "clip with the model's clip_grad_norm_ instead."
     )

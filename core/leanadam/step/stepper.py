@@ -44,7 +44,7 @@ class Stepper:
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
         self._device_path = DevicePath(settings, self.backends, self.placement)
         self._announcement = Announcement(settings)
-        self._knows_ranks = process_group is not None
+        self._knows_ranks = False
         """Those that the gradient norm is taken over."""
         self._must_move = False
         """Whether state may be elsewhere than a step needs it."""
@@ -208,7 +208,7 @@ class Stepper:
         """A trainer may wrap the model after it has built the optimizer, so this is done again at the first step."""
         refuse_under_fsdp1(groups, self.settings)
         if clips and not self._knows_ranks:
-            self.clipping.use_ranks(ranks_for_norm(groups))
+            self.clipping.use_ranks(ranks_for_norm(groups, self.clipping.process_group))
             self._knows_ranks = True
 
     def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:

@@ -5,6 +5,9 @@ The optimizer gets that stretch, or under `use_orig_params` each parameter's par
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from leanadam.tensors.layout import ceil_div
@@ -14,9 +17,20 @@ def is_flattened(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
-def shard_count(param: Tensor) -> int | None:
-    """How many ranks it is split over. Under `use_orig_params` a vector doesn't tell, and this is `None`."""
+def is_split_over(ranks: int, param: Tensor) -> bool | None:
+    """Under `use_orig_params` a vector doesn't tell, and this is `None`."""
     if not is_flattened(param) or param.ndim != 1:
-        return 1
+        return ranks == 1
     whole = getattr(param, "_unpadded_unsharded_size", None)
-    return None if whole is None else ceil_div(whole.numel(), param.numel())
+    return None if whole is None else param.numel() == ceil_div(whole.numel(), ranks)
+
+
+def is_split(params: Sequence[Tensor]) -> bool:
+    """Whether other ranks may hold other parts of these."""
+    flattened = list(filter(is_flattened, params))
+    if not (flattened and torch.distributed.is_initialized()) or torch.distributed.get_world_size() == 1:
+        return False
+    # Under NO_SHARD parameters keep their shapes, and the vectors among them are biases and norms.
+    widest = max((max(param.shape) for param in flattened if param.ndim > 1), default=0)
+    wholes = ((param, is_split_over(1, param)) for param in flattened)
+    return not all(0 < len(param) <= widest if is_whole is None else is_whole for param, is_whole in wholes)
