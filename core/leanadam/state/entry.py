@@ -1,166 +1,68 @@
-"""`optimizer.state[param]`: the one owner of a parameter's state, and a dict that code written for torch can edit."""
+"""`optimizer.state[param]`, as a dict that code written for torch can read, edit and copy."""
 
 from __future__ import annotations
 
 import copy
 import weakref
-from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping, Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanadam.formats.coding import Storage
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
 from leanadam.state.callers import is_listed_for_distributed_checkpoint
-from leanadam.state.convert import decode_into
-from leanadam.state.live import read_codes, way_out
+from leanadam.state.coded_moment import CodedMoment
+from leanadam.state.live import way_out
 from leanadam.state.marks import MARKS, marks
-from leanadam.state.shown import COUNT, EDITED, STEP, Kept, Offloaded, Packed, PackedMarks, unwrapped
+from leanadam.state.owner import Owner
+from leanadam.state.shown import COUNT, Kept, Offloaded, Packed, PackedMarks, unwrapped
 from leanadam.state.source import Source
 from leanadam.tensors.shards import Shard
 from leanadam.tensors.stand_in import StandIn
 
-_CPU = torch.device("cpu")
 
-
-class Purpose(NamedTuple):
-    """What an entry was made ready for."""
-
-    table: object
-    storage: Storage
-    seed: int
-    dtype: torch.dtype
-    device: torch.device
-    shape: tuple[int, ...]
-
-
-class ParamState(dict[str, Any]):
-    """Dense state has torch's keys and no others. Coded state has `step`, `marks` and its stored tensors.
+class ParamState(Owner):
+    """Dense state lists torch's keys and no others. Coded state lists `step`, `marks` and its stored tensors.
 
     It also answers to keys that it doesn't list: coded moments, by torch's names, and the weights' extra bits. A write
     to any of its keys only marks it as edited. The state table reads it anew at its next use.
     """
 
-    stored: Stored | None = None
-    """Once it is edited, it may have only the extra bits."""
-    purpose: Purpose | None = None
-    _step: Tensor | None = None
-    _lent: Mapping[str, weakref.ref[_CodedMoment]] = {}
+    _lent: Mapping[str, weakref.ref[CodedMoment]] = {}
     """What is behind the coded moments that it has handed out."""
-    claim: Callable[[], None] = staticmethod(lambda: None)
-    """Its placement's, which must come before any look at its tensors."""
-    _held_pages: list[tuple[weakref.ref[Tensor], list[Tensor], int]]
-    """Each page of a state dict, with the list and the place of the live page that it follows."""
-    counter: array[int]
-    """At `STEP` is the memory of `step`. Counting through the tensor would cost more than a small tensor's update."""
-    device_count: Tensor | None = None
-    """The true count, once a GPU counts the steps. `counter` is then a guess until `settle` is called."""
 
     def fill(
         self, stored: Stored, source: Source, shard: Shard, rule: Rule, offloaded: Collection[str], is_pooled: bool
     ) -> None:
         """Makes `stored` its state, with the source's step and other people's keys."""
-        coding, counter = stored.coding, array("q", [source.step, source.step, False])
-        self.stored, self.shard, self.rule, self.counter, self._is_pooled = stored, shard, rule, counter, is_pooled
-        self.device_count, self._held_pages = None, []
-        self.exports: list[weakref.ref[Any]] = []
-        """These live while someone else holds its tensors: a state dict's `step`, or a value that has been replaced."""
-        step = self._step_tensor()
-        if (held := super().get("step")) is self._step and isinstance(held, Tensor):  # its holder sees the new count
-            held.data, step = step, held
-        self._step = step
-        self._fixed = [step, *(stored.tensors[spec.name] for spec in coding.specs if not spec.resizes)]
-        self._addresses = [tensor.data_ptr() for tensor in self._fixed]
-        shown: dict[str, Any] = {"step": step}
-        if not coding.format.is_dense:
-            shown["marks"] = PackedMarks.showing(Packed(stored, counter))
-        for name in (spec.name for spec in coding.moment_specs):
-            shown[name] = value = stored.tensors[name]
-            if isinstance(held := super().get(name), StandIn) and name in offloaded and unwrapped(held) is value:
-                shown[name] = held
-            elif name in offloaded:
-                shown[name] = Kept(value, self.claim).on(stored.device) if coding.format.is_dense else Offloaded(value)
+        self.own(stored, source.step, shard, rule, is_pooled)
+        listed: dict[str, Any] = {"step": self._step}
+        if not stored.coding.format.is_dense:
+            listed["marks"] = PackedMarks.showing(Packed(stored, self.counter))
+        for name in (spec.name for spec in stored.coding.moment_specs):
+            listed[name] = self._shown_as_offloaded(stored, name) if name in offloaded else stored.tensors[name]
         super().clear()
-        super().update({**shown, **source.others})
+        super().update({**listed, **source.others})
         for moment in filter(None, map(self._lent_moment, self._lent)):
             moment.follow(self)
 
-    def is_intact(self) -> bool:
-        """Whether it is as the last step, or `fill`, left it."""
-        return self.are_intact([self])
-
-    @staticmethod
-    def are_intact(entries: Sequence[ParamState]) -> bool:
-        """With hundreds of small tensors, a call for each would take longer than their update."""
-        counters = array("q", b"".join([entry.counter for entry in entries]))
-        if counters[STEP::3] != counters[COUNT::3] or any(counters[EDITED::3]):
-            return False
-        addresses = [tensor.data_ptr() for entry in entries for tensor in entry._fixed]
-        return addresses == list(chain.from_iterable([entry._addresses for entry in entries]))
-
-    @staticmethod
-    def count_step(entries: Iterable[ParamState]) -> None:
-        for entry in entries:
-            counter = entry.counter
-            counter[STEP] = counter[COUNT] = counter[COUNT] + 1
-            if entry._held_pages:
-                entry._follow_pages()
-
-    def settle(self) -> None:
-        """Waits for the device, if the count is there."""
-        if self.device_count is not None:
-            counter, count = self.counter, int(self.device_count)
-            counter[STEP], counter[COUNT] = count if counter[STEP] == counter[COUNT] else counter[STEP], count
-
-    def recall_count(self) -> None:
-        """From now on the host counts."""
-        self.settle()
-        self.device_count = None
-
-    def mark_edited(self) -> None:
-        """It lets go of its moments, so that a tensor which the user has replaced is freed. Pooled ones are reused."""
-        if self.stored:
-            self.counter[EDITED], self._fixed = True, []
-            self.stored = self.stored if self._is_pooled else self.stored.without_moments()
-
     def others(self) -> dict[Any, Any]:
+        """What users and wrappers keep in it."""
         return {key: value for key, value in self.items() if not self._is_own(key)}
 
-    def export_step(self) -> Tensor:
-        step = self._step_tensor()
-        self.exports = [*(export for export in self.exports if export() is not None), weakref.ref(step)]
-        return step
-
-    def export_pages(self, name: str) -> tuple[Tensor, ...]:
-        """In a tuple, which torch.distributed.checkpoint saves as one value of any size. Each follows the live page."""
-        assert self.stored
-        self._follow_pages()
-        pages = self.stored.tensors[name]
-        held = tuple(page.data for page in pages)
-        self._held_pages += [(weakref.ref(page), pages, place) for place, page in enumerate(held)]
-        return held
+    # Reading.
 
     def __getitem__(self, key: str) -> Any:
         if key in ("step", "marks"):
             self.settle()
         return super().__getitem__(key)
 
-    def items(self) -> Any:
-        self.settle()
-        return super().items()
-
-    def values(self) -> Any:
-        self.settle()
-        return super().values()
-
     def __missing__(self, key: str) -> Any:
-        if self.stored and key in self._coded_moments():
-            moment = self._lent_moment(key) or _CodedMoment(self, key, self.stored)
+        if key in self._coded_moments():
+            moment = self._lent_moment(key) or CodedMoment(self, key)
             self._lent = {**self._lent, key: weakref.ref(moment)}
             return moment.stand_in()
         return {**(marks(self.stored) if self.stored and self else {}), **self._extra_bits()}[key]
@@ -175,18 +77,26 @@ class ParamState(dict[str, Any]):
     def keys(self) -> Any:
         return self._saved_keys() if is_listed_for_distributed_checkpoint() else KeysView(self)
 
+    def items(self) -> Any:
+        self.settle()
+        return super().items()
+
+    def values(self) -> Any:
+        self.settle()
+        return super().values()
+
+    # Editing.
+
     def __setitem__(self, key: str, value: Any) -> None:
-        old, keeper = super().get(key), getattr(value, "keeper", None)
-        if value is old is not None or (keeper and keeper is self._lent_moment(key) and value.is_whole):
-            return  # as after `entry[key] *= 0`, or a move to where it is
-        if self.stored and key in self and key in self._code_names() and not _is_like(value, unwrapped(old)):
-            if not (value is None or (isinstance(value, Tensor) and not value.any())):
-                raise ValueError(f"'{key}' holds codes, not moments. {way_out(self.stored.coding)}.")
-            self._zero(name for spec in self.stored.coding.specs if spec.name == key for name in spec.moments)
+        if self._has_already(key, value):
             return
         if key in MARKS and type(value) is not int:
             raise ValueError(f"A checkpoint's entry has leanadam's own '{key}', so yours would be lost: rename it.")
-        value = value.clone() if isinstance(keeper, _CodedMoment) else value
+        if self._holds_codes(key) and not _is_like(value, unwrapped(super().get(key))):
+            self._reset_codes(key, value)
+            return
+        if isinstance(getattr(value, "keeper", None), CodedMoment):  # or it would go on following its own entry
+            value = value.clone()
         self._let_go(key)
         super().__setitem__(key, value)
 
@@ -215,6 +125,12 @@ class ParamState(dict[str, Any]):
         self.update(other)
         return self
 
+    # dict's own would pass over the methods above.
+    get, popitem = Mapping.get, MutableMapping.popitem  # type: ignore[assignment]
+    setdefault, update = MutableMapping.setdefault, MutableMapping.update
+
+    # Copying.
+
     def as_saved(self) -> dict[str, Any]:
         """Laid out as in a checkpoint, for those who save `optimizer.state` itself."""
         if not (self.stored and self.is_intact()):
@@ -238,45 +154,7 @@ class ParamState(dict[str, Any]):
         twin.fill(self.stored.map(Tensor.clone), source, self.shard, self.rule, offloaded, is_pooled=False)
         return twin
 
-    # dict's own would pass over the methods above.
-    get, popitem = Mapping.get, MutableMapping.popitem  # type: ignore[assignment]
-    setdefault, update = MutableMapping.setdefault, MutableMapping.update
-
-    def _step_tensor(self) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.frombuffer(self.counter, dtype=torch.int64, count=1, offset=8 * STEP).view(()).data
-
-    def _follow_pages(self) -> None:
-        self._held_pages = [each for each in self._held_pages if each[0]() is not None]
-        for reference, pages, place in self._held_pages:
-            if (held := reference()) is not None:
-                held.data = pages[place]
-
-    def _saved_keys(self) -> list[str]:
-        if not (self.stored and self):
-            return list(super().keys())
-        return [*self.others(), "step", *(spec.name for spec in self.stored.coding.specs), *MARKS]
-
-    def _lent_moment(self, name: str) -> _CodedMoment | None:
-        return self._lent[name]() if name in self._lent else None
-
-    def _let_go(self, key: Any) -> None:
-        """Before a value is replaced or deleted. As in torch, whoever holds it keeps what it was."""
-        if not self._is_own(key):
-            return
-        self._step = None if key == "step" else self._step
-        if moment := self._lent_moment(key):
-            moment.detach()
-            self._lent = {name: each for name, each in self._lent.items() if name != key}
-        self.mark_edited()
-        if (
-            self.stored
-            and self._is_pooled
-            and isinstance(old := super().get(key), Tensor)
-            and key in self.stored.tensors
-        ):
-            self.exports.append(weakref.ref(getattr(old, "keeper", old)))
-            self.stored = self.stored._replace(tensors={**self.stored.tensors, key: self.stored.tensors[key].data})
+    # Its kinds of key.
 
     def _is_own(self, key: Any) -> bool:
         if self.stored is None:
@@ -287,59 +165,57 @@ class ParamState(dict[str, Any]):
     def _coded_moments(self) -> tuple[str, ...]:
         return self.stored.coding.names if self.stored and super().__contains__("marks") else ()
 
+    def _holds_codes(self, key: str) -> bool:
+        specs = self.stored.coding.moment_specs if self.stored and self._coded_moments() else ()
+        return any(spec.name == key for spec in specs) and key in self
+
     def _extra_bits(self) -> Mapping[str, Any]:
         self.claim()
         return self.stored.without_moments().tensors if self.stored and self else {}
 
-    def _code_names(self) -> list[str]:
-        return [spec.name for spec in self.stored.coding.moment_specs] if self.stored and self._coded_moments() else []
+    def _saved_keys(self) -> list[str]:
+        if not (self.stored and self):
+            return list(super().keys())
+        return [*self.others(), "step", *(spec.name for spec in self.stored.coding.specs), *MARKS]
+
+    # Values that someone may hold.
+
+    def _shown_as_offloaded(self, stored: Stored, name: str) -> Any:
+        value, shown = stored.tensors[name], super().get(name)
+        if isinstance(shown, StandIn) and unwrapped(shown) is value:
+            return shown
+        return Kept(value, self.claim).on(stored.device) if stored.coding.format.is_dense else Offloaded(value)
+
+    def _lent_moment(self, name: str) -> CodedMoment | None:
+        return self._lent[name]() if name in self._lent else None
+
+    def _has_already(self, key: str, value: Any) -> bool:
+        """As after `entry[key] *= 0`, or a move to the device where the value is."""
+        if value is not None and value is super().get(key):
+            return True
+        moment = self._lent_moment(key)
+        return moment is not None and getattr(value, "keeper", None) is moment and value.is_whole
+
+    def _let_go(self, key: Any) -> None:
+        """Before a value is replaced or deleted."""
+        if not self._is_own(key):
+            return
+        if moment := self._lent_moment(key):
+            moment.detach()
+            self._lent = {name: each for name, each in self._lent.items() if name != key}
+        self.give_up(key)
+
+    def _reset_codes(self, key: str, value: Any) -> None:
+        """`value` can't be codes. Zeros of any shape, and `None`, are how loops over an entry reset it."""
+        assert self.stored
+        if not (value is None or (isinstance(value, Tensor) and not value.any())):
+            raise ValueError(f"'{key}' holds codes, not moments. {way_out(self.stored.coding)}.")
+        self._zero(name for spec in self.stored.coding.specs if spec.name == key for name in spec.moments)
 
     def _zero(self, names: Iterable[str]) -> None:
         for name in names:
-            assert self.stored
             self._let_go(name)
-            _CodedMoment(self, name, self.stored).write(torch.zeros((), device=_CPU))
-
-
-class _CodedMoment(Kept):
-    """Decodes a moment for each read, until it is written to or replaced. From then on it keeps values on the host."""
-
-    def __init__(self, entry: ParamState, name: str, stored: Stored) -> None:
-        self._name, self._device = name, stored.device
-        self._zeros = torch.zeros((), dtype=stored.coding.moment_dtype, device=_CPU).expand(stored.layout.shape)
-        self.follow(entry)
-
-    def follow(self, entry: ParamState) -> None:
-        super().__init__(self._zeros)
-        self._entry: ParamState | None = entry
-
-    def detach(self) -> None:
-        self.values, self._entry = self.as_kept(), None
-
-    def stand_in(self) -> StandIn:
-        return self.on(self._device)
-
-    def as_kept(self) -> Tensor:
-        return self.values if self._entry is None else self.read(_CPU)
-
-    def read(self, device: torch.device) -> Tensor:
-        if (entry := self._entry) is None:
-            return super().read(device)
-        entry.claim()
-        with torch.inference_mode(False):
-            values = torch.zeros(self._zeros.shape, dtype=self._zeros.dtype, device=device)
-        if (dense := dict.get(entry, self._name)) is not None:  # its group has changed format
-            return values.copy_(unwrapped(dense))
-        decode_into({self._name: values}, read_codes(dict(entry), entry.shard, entry.rule, values))
-        return values
-
-    def write(self, values: Tensor) -> None:
-        with torch.inference_mode(False):
-            self.values = values.cpu() if values.any() else self._zeros  # a reset takes no memory
-        if (entry := self._entry) is not None:
-            entry.mark_edited()
-            dict.__setitem__(entry, self._name, self.stand_in())
-            self._entry = None
+            CodedMoment(self, name).write(torch.zeros((), device="cpu"))
 
 
 def _is_like(value: Any, old: Any) -> bool:

@@ -38,28 +38,18 @@ def read_live(
     """`last` is the parameter's state as the optimizer left it, after `count` steps. It may lack its moments."""
     blank = _without_moments(entry, param, shard, rule, last)
     entry = {key: value for key, value in entry.items() if value is not None or key == "marks"}
-    names = moment_names(rule.buffers_in(entry))
-    given = {name: _read_moment(name, entry[name], param, shard) for name in names if name in entry}
-    coded = read_codes(entry, shard, rule, param) if len(given) < len(names) else Source()
-    if "marks" in entry and not coded.names:  # zeroing them has reset all but what has been assigned since
-        given = {name: given.get(name, torch.zeros((), device="cpu").expand(shard.local_shape)) for name in names}
-    if not (coded.names or given):
-        return blank._replace(step=read_step(entry.get("step", 0)))
-    if missing := [key for key in names if key not in (*coded.names, *given)]:
-        raise UnreadableError(f"it lacks {missing}")
-
+    coded, given = _read_moments(entry, param, shard, rule)
     step = read_step(entry.get("step", 0))
     if coded.stored:
         source = _with_stored(blank, coded.stored.recounted(coded.step, seed, step), step).with_moments(given)
+    elif given:
+        # The random bits go on where they were, whatever `step` now says.
+        stream = last and last.recounted(step if count is None else count, seed, step).stream
+        source = _with_dense(blank, given, step, param, shard, rule)._replace(stream=stream)
     else:
-        source = blank._replace(step=step).with_moments(given)
-        if len(dtypes := {each.dtype for each in given.values()}) == 1 and (dtype := dtypes.pop()) in _DENSE:
-            empty = Stored.empty(
-                Coding(_DENSE[dtype], WIDE, 1, rule.buffers_in(given)), shard, param.device, param.dtype
-            )
-            source = _with_stored(blank, empty._replace(tensors=given), step)
-        source = source._replace(stream=last and last.recounted(step if count is None else count, seed, step).stream)
-    if step == 0 and _is_zero(source, math.prod(shard.local_shape)):
+        return blank._replace(step=step)
+
+    if step == 0 and _is_zero(source, math.prod(shard.local_shape)):  # a reset
         return blank._replace(stored=None if coded.stored else source.stored)  # someone may hold dense tensors
     if "step" not in entry:
         raise UnreadableError("it lacks ['step']")
@@ -81,6 +71,21 @@ def read_codes(entry: Mapping[Any, Any], shard: Shard, rule: Rule, param: Tensor
     return Source.of(stored, marks["step"], {})
 
 
+def _read_moments(
+    entry: Mapping[Any, Any], param: Tensor, shard: Shard, rule: Rule
+) -> tuple[Source, dict[str, Tensor]]:
+    """Those that it holds as codes, and those given under torch's names, which win. Together they are all, or none."""
+    names = moment_names(rule.buffers_in(entry))
+    given = {name: _read_moment(name, entry[name], param, shard) for name in names if name in entry}
+    coded = read_codes(entry, shard, rule, param) if len(given) < len(names) else Source()
+    if "marks" in entry and not coded.names:  # zeroing them has reset all but what has been assigned since
+        given = {name: given.get(name, torch.zeros((), device="cpu").expand(shard.local_shape)) for name in names}
+    missing = [name for name in names if name not in (*coded.names, *given)]
+    if missing and (coded.names or given):
+        raise UnreadableError(f"it lacks {missing}")
+    return coded, given
+
+
 def _read_moment(name: str, value: Any, param: Tensor, shard: Shard) -> Tensor:
     value = local_part(name, unwrapped(value), param)
     value = plain(value) if isinstance(value, Tensor) else value
@@ -95,6 +100,15 @@ def _without_moments(entry: Mapping[Any, Any], param: Tensor, shard: Shard, rule
         extra_bits = read_values({**last.tensors, **entry}, mode.specs, last, param)
     own = {"step", "marks", *moment_names(rule.buffers), *extra_bits, *_code_names(entry, rule)}
     return Source(weights=mode, extra_bits=extra_bits, others={k: v for k, v in entry.items() if k not in own})
+
+
+def _with_dense(blank: Source, given: dict[str, Tensor], step: int, param: Tensor, shard: Shard, rule: Rule) -> Source:
+    """If all have the dtype of one dense format, the tensors themselves can become the state."""
+    dtype, *other_dtypes = {each.dtype for each in given.values()}
+    if other_dtypes or dtype not in _DENSE:
+        return blank._replace(step=step).with_moments(given)
+    empty = Stored.empty(Coding(_DENSE[dtype], WIDE, 1, rule.buffers_in(given)), shard, param.device, param.dtype)
+    return _with_stored(blank, empty._replace(tensors=given), step)
 
 
 def _with_stored(blank: Source, moments: Stored, step: int) -> Source:
