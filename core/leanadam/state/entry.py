@@ -6,11 +6,12 @@ import copy
 import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from leanadam.formats.coding import Storage
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
 from leanadam.state.callers import is_listed_for_distributed_checkpoint
@@ -24,6 +25,17 @@ from leanadam.tensors.shards import Shard
 from leanadam.tensors.stand_in import StandIn
 
 
+class Purpose(NamedTuple):
+    """What an entry was made ready for."""
+
+    table: object
+    storage: Storage
+    seed: int
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+
+
 class ParamState(Owner):
     """Dense state lists torch's keys and no others. Coded state lists `step`, `marks` and its stored tensors.
 
@@ -31,6 +43,7 @@ class ParamState(Owner):
     to any of its keys only marks it as edited. The state table reads it anew at its next use.
     """
 
+    purpose: Purpose | None = None
     _lent: Mapping[str, weakref.ref[CodedMoment]] = {}
     """What is behind the coded moments that it has handed out."""
 

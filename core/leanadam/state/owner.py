@@ -6,27 +6,15 @@ import weakref
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanadam.formats.coding import Storage
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
 from leanadam.state.shown import COUNT, EDITED, STEP
 from leanadam.tensors.shards import Shard
-
-
-class Purpose(NamedTuple):
-    """What an entry was made ready for."""
-
-    table: object
-    storage: Storage
-    seed: int
-    dtype: torch.dtype
-    device: torch.device
-    shape: tuple[int, ...]
 
 
 class Owner(dict[str, Any]):
@@ -34,7 +22,6 @@ class Owner(dict[str, Any]):
 
     stored: Stored | None = None
     """Once it is edited, it may have only the extra bits."""
-    purpose: Purpose | None = None
     claim: Callable[[], None] = staticmethod(lambda: None)
     """Its placement's, which must come before any look at its tensors."""
     counter: array[int]

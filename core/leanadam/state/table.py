@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from leanadam.rules import Rule
 from leanadam.state.callers import ZeroWrapper, calling_deepspeed
 from leanadam.state.convert import convert, obstacle
 from leanadam.state.entry import ParamState, Purpose
+from leanadam.state.homes import Home, home_for, is_pooled
 from leanadam.state.live import read_live
 from leanadam.state.shown import COUNT, WAY_OUT
 from leanadam.state.source import Source
@@ -47,7 +49,7 @@ class Arrival(NamedTuple):
 
 class StateTable:
     def __init__(self, placement: Placement, read_saved: ReadSaved, zero: ZeroWrapper | None) -> None:
-        self._placement, self._read_saved, self._zero = placement, read_saved, zero
+        self.placement, self._read_saved, self._zero = placement, read_saved, zero
         self._identity = object()
         self._last: dict[Tensor, Stored] = {}
         """Each parameter's state without its moments: the weights' extra bits outlast an entry that is cleared."""
@@ -60,7 +62,7 @@ class StateTable:
 
     def read(self, member: Member, entry: Any, changes: Mapping[str, Any] | None = None) -> Source:
         """The parameter's state as it lies, which is left there. `changes` are taken as made to its entry."""
-        self._placement.claim()
+        self.placement.claim()
         with _explained(member):
             if not isinstance(entry := {} if entry is None else entry, Mapping):
                 raise UnreadableError(f"it is a {type(entry).__name__}, not a dict")
@@ -98,11 +100,11 @@ class StateTable:
                 raise RuntimeError("a sparse or meta parameter can't be updated: give it dense storage first")
             # "auto" goes on with the mode that the state was written in, unless the group has just been set to "auto".
             goes_on = source.weights is not WIDE and (was is None or was.storage.weights is None)
-            automatic = source.weights if goes_on else self._placement.automatic_weights
+            automatic = source.weights if goes_on else self.placement.automatic_weights
             refuse_format(storage.format, options)
             shard = shard_of(param)
             coding = choose_coding(storage, shard.shape, param.dtype, automatic, is_flattened(param))
-            self._placement.refuse(coding)
+            self.placement.refuse(coding)
             target = Stored.empty(coding, shard, param.device, param.dtype, options.seed)
             if found := obstacle(source, target):
                 raise ValueError(
@@ -116,59 +118,10 @@ class StateTable:
 
         With `copy`, no tensor is taken over unless it is already the entry's own.
         """
-        self._placement.claim()
-        streams = self.streams([(each.member, each.source) for each in arrivals])
-        if copy:
-            self._placement.start_afresh()
-        arriving = {each.member.param for each in arrivals}
-        others = () if copy else (last for param, last in self._last.items() if param not in arriving)
-        targets = self._placement.share_out([each.target for each in arrivals], others)
-        arrivals[:] = [each._replace(target=target) for each, target in zip(arrivals, targets, strict=True)]
-        arrivals.reverse()
-        streams.reverse()
-        homes = [self._home_for(each, state.get(each.member.param), copy) for each in arrivals]
-        self._placement.reserve([each.target for each, home in zip(arrivals, homes, strict=True) if not home][::-1])
-        while arrivals:
-            (member, options, source, target), home = arrivals.pop(), homes.pop()
-            param, entry = member.param, state.get(member.param)
-            exports = entry.exports if home and isinstance(entry, ParamState) and entry.stored else []
-            if copy or not isinstance(entry, ParamState):
-                entry = ParamState()
-            if copy and not home and param in state:
-                state[param] = entry  # the old state goes before the new one comes
-            stored = target._replace(tensors=home or self._placement.allocate(target), stream=streams.pop())
-            if not (source.stored and home is source.stored.tensors):
-                convert(source, stored, local(param))
-            self._fill(entry, stored, source, member)
-            entry.purpose, entry.exports, state[param] = self._purpose(member, options), exports, entry
-
-    def move(self, among: Iterable[Member], options: Mapping[int, GroupOptions], state: State) -> None:
-        """Takes all state to where the placement now wants it. Tensors that are there already stay."""
-        among = [each for each in among if self.has_extra_bits(each.param) or state.get(each.param)]
-        edited = [each for each in among if not _is_intact(state.get(each.param))]
-        sources = [(each, self.read(each, state.get(each.param))) for each in edited]
-        arrivals = [
-            self.arrival(each, options[each.group_number], source, getattr(state.get(each.param), "purpose", None))
-            for each, source in sources
-            if source.names or source.extra_bits
-        ]
-        del sources
-        if arrivals:
-            self.admit(arrivals, state)
-        among = [each for each in among if _is_intact(state.get(each.param))]
-        for each in among:
-            state[each.param].recall_count()
-        targets = self._placement.share_out([state[each.param].stored for each in among])
-        targets = [self._staying(target, state[each.param]) for each, target in zip(among, targets, strict=True)]
-        self._placement.reserve(targets)
-        for member, target in zip(among, targets, strict=True):
-            entry = state[member.param]
-            if len(target.tensors) == len(target.coding.specs) and target.is_resident == entry.stored.is_resident:
-                continue
-            moved = target._replace(tensors=self._placement.allocate(target))
-            for spec in (spec for spec in target.coding.specs if spec.name not in target.tensors):
-                spec.assign(moved.tensors[spec.name], entry.stored.tensors[spec.name])
-            self._fill(entry, moved, Source(entry.counter[COUNT], others=entry.others()), member)
+        queue = deque(self._make_room(arrivals, state, copy))
+        arrivals.clear()
+        while queue:
+            self._install(*queue.popleft(), state, copy)
 
     def assign(
         self, member: Member, options: GroupOptions, moments: Mapping[str, Tensor], step: int | None, state: State
@@ -198,22 +151,59 @@ class StateTable:
         for member in (member for member in among if "version" in dict(state.get(member.param) or {})):
             with contextlib.suppress(ValueError, RuntimeError):  # the next step will say what is wrong
                 if (source := self.read(member, state[member.param])).stored:
-                    state[member.param] = self._fill(ParamState(), source.stored, source, member)
+                    state[member.param] = self.fill(ParamState(), source.stored, source, member)
+
+    def fill(self, entry: ParamState, stored: Stored, source: Source, member: Member) -> ParamState:
+        """Makes `stored`, which rests where it should, the entry's state."""
+        specs = () if stored.device.type == "cpu" else stored.coding.specs
+        offloaded = [spec.name for spec in specs if self.placement.tier(spec, stored) != "device"]
+        entry.claim = self.placement.claim
+        shard, rule = shard_of(member.param), rule_of(member.group)
+        entry.fill(stored, source, shard, rule, offloaded, is_pooled(stored, self.placement))
+        self._last[member.param] = stored.without_moments()
+        return entry
 
     def keep_only(self, params: Collection[Tensor]) -> None:
         self._last = {param: last for param, last in self._last.items() if param in params}
 
+    def _make_room(self, arrivals: Sequence[Arrival], state: State, copy: bool) -> list[tuple[Arrival, Home | None]]:
+        """Gives each its stream, its place and any tensors that it can use, and reserves memory for the others."""
+        placement = self.placement
+        placement.claim()
+        streams = self.streams([(each.member, each.source) for each in arrivals])
+        if copy:
+            placement.start_afresh()
+        arriving = {each.member.param for each in arrivals}
+        staying = () if copy else (last for param, last in self._last.items() if param not in arriving)
+        targets = placement.share_out([each.target for each in arrivals], staying)
+        placed = [
+            (
+                each._replace(target=target._replace(stream=stream)),
+                home_for(each.source, target, state.get(each.member.param), placement, copy),
+            )
+            for each, target, stream in zip(arrivals, targets, streams, strict=True)
+        ]
+        placement.reserve([each.target for each, home in placed if not home])
+        return placed
+
+    def _install(self, arrival: Arrival, home: Home | None, state: State, copy: bool) -> None:
+        member, options, source, target = arrival
+        entry = state.get(member.param)
+        exports = entry.exports if home and isinstance(entry, ParamState) else ()  # they are of the same tensors
+        if copy or not isinstance(entry, ParamState):
+            entry = ParamState()
+        if copy and not home and member.param in state:
+            state[member.param] = entry  # the old state goes before the new one comes
+        stored = target._replace(tensors=home or self.placement.allocate(target))
+        if not (source.stored and home is source.stored.tensors):
+            convert(source, stored, local(member.param))
+        self.fill(entry, stored, source, member)
+        entry.purpose, entry.exports = self._purpose(member, options), exports
+        state[member.param] = entry
+
     def _partition_number(self, partition: Tensor) -> int:
         """Among those of all ranks. Each is stepped at position 0, and two may well hold equal weights."""
         return (torch.distributed.get_rank() << 16) + self._partitions.setdefault(id(partition), len(self._partitions))
-
-    def _fill(self, entry: ParamState, stored: Stored, source: Source, member: Member) -> ParamState:
-        specs = () if stored.device.type == "cpu" else stored.coding.specs
-        offloaded = [spec.name for spec in specs if self._placement.tier(spec, stored) != "device"]
-        entry.claim = self._placement.claim
-        entry.fill(stored, source, shard_of(member.param), rule_of(member.group), offloaded, self._is_pooled(stored))
-        self._last[member.param] = stored.without_moments()
-        return entry
 
     def _purpose(self, member: Member, options: GroupOptions) -> Purpose:
         param, storage = member.param, self._storage(member, options)
@@ -228,43 +218,6 @@ class StateTable:
                 return options.storage
             return options.storage._replace(format=FORMATS[OPTIONS["state"].checked(chosen)], at_any_size=True)
 
-    def _home_for(self, arrival: Arrival, entry: Any, copy: bool) -> Mapping[str, Any] | None:
-        """Tensors that exist already and can hold the state."""
-        source, target = arrival.source.stored, arrival.target
-        live = entry.stored if isinstance(entry, ParamState) else None
-        live = live if live and self._can_keep(live, target) else None
-        own, shared = (_addresses(each) if each and copy else set() for each in (live, source))
-        if source and self._can_keep(source, target) and shared == own:
-            return source.tensors
-        # Pooled state is taken in one piece, so it could not make way for new state a parameter at a time. It is
-        # overwritten instead, unless that would change a state dict that is held, other than the one being loaded.
-        if live and self._is_pooled(live) and arrival.source.names:
-            return dict(live.tensors) if not _is_exported(entry) or own & shared else None
-        return None
-
-    def _staying(self, target: Stored, entry: ParamState) -> Stored:
-        """With only the tensors that need not move. A state dict that is held must not have some of each step."""
-        kept = {name: target.tensors[name] for name in self._keepable(target, target)}
-        return target._replace(tensors={} if len(kept) < len(target.coding.specs) and _is_exported(entry) else kept)
-
-    def _can_keep(self, stored: Stored, target: Stored) -> bool:
-        return stored.is_like(target) and len(self._keepable(stored, target)) == len(target.coding.specs)
-
-    def _keepable(self, stored: Stored, target: Stored) -> list[str]:
-        return [
-            spec.name
-            for spec in target.coding.specs
-            if spec.name in stored.tensors
-            and all(
-                tensor.dtype == spec.dtype and self._placement.holds(tensor, spec, target)
-                for tensor in spec.tensors(stored.tensors[spec.name])
-            )
-        ]
-
-    def _is_pooled(self, stored: Stored) -> bool:
-        tiers = {self._placement.tier(spec, stored) for spec in stored.coding.specs}
-        return "disk" in tiers or ("host" in tiers and stored.device.type != "cpu")
-
 
 @contextlib.contextmanager
 def _explained(member: Member) -> Iterator[None]:
@@ -277,19 +230,3 @@ def _explained(member: Member) -> Iterator[None]:
                 f"its entry in optimizer.state can't be used: {error.fault}. It needs step, {names}, or nothing, to "
                 f"start afresh. Its group has state='{member.group['state']}'. {WAY_OUT}"
             ) from None
-
-
-def _is_intact(entry: Any) -> bool:
-    return isinstance(entry, ParamState) and entry.stored is not None and entry.is_intact()
-
-
-def _is_exported(entry: ParamState) -> bool:
-    return any(export() is not None for export in entry.exports)
-
-
-def _addresses(stored: Stored) -> set[object]:
-    return {
-        (spec.name, tensor.device, tensor.data_ptr())
-        for spec in stored.coding.specs
-        for tensor in spec.tensors(stored.tensors[spec.name])
-    }

@@ -17,6 +17,7 @@ from leanadam.options.groups import Groups, Member, completed, members, refuse_m
 from leanadam.options.keywords import Settings
 from leanadam.placement import PLACEMENTS
 from leanadam.state.callers import ZeroWrapper
+from leanadam.state.moving import move_state
 from leanadam.state.table import ReadSaved, State, StateTable
 from leanadam.step import capture
 from leanadam.step.announcement import Announcement
@@ -202,7 +203,7 @@ class Stepper:
         self._plans, self._must_move = {}, True  # plans hold the backends' tables
         self.placement.park(is_parked)
         self.table.keep_only({member.param for member in members(optimizer.param_groups)})
-        self.table.move(members(optimizer.param_groups), options, optimizer.state)
+        move_state(members(optimizer.param_groups), options, optimizer.state, self.table)
 
     def _meet_fsdp1(self, groups: Groups, clips: bool) -> None:
         """A trainer may wrap the model after it has built the optimizer, so this is done again at the first step."""
