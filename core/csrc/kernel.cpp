@@ -8,6 +8,7 @@
 #include "formats/small_floats.h"
 #include "rules/adam.h"
 #include "rules/lion.h"
+#include "rules/muon.h"
 #include "run/norms.h"
 #include "run/table.h"
 #include "weights.h"
@@ -15,7 +16,7 @@
 namespace leanadam {
 namespace {
 
-using Rules = List<Adam, AmsGrad, Lion>;
+using Rules = List<Adam, AmsGrad, Lion, Muon, Proposal<Muon>>;
 
 using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,                //
                      Format<3, Int8Pair, Int8Positive>,                        //

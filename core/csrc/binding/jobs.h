@@ -11,7 +11,7 @@ namespace leanadam {
 
 // What stays the same about a work from step to step, as native.py packs it.
 struct Description {
-  int64_t format, buffer_count, mode, block_size, columns, seed, stream, first, row_gap, row;
+  int64_t format, buffer_count, mode, block_size, columns, seed, stream, first, row_gap, row, has_direction;
 };
 
 template <class Entry, class Matches>
@@ -29,7 +29,7 @@ struct JobReader {
   Tensor values, counts;  // as `Scalars` in backends/base.py
   NewPages& new_pages;
 
-  // `tensors` is the weights, the gradient, the format's values and then the weight mode's.
+  // `tensors` is the weights, the gradient, the format's values, the weight mode's and then any direction.
   Job read(const Description& work, PyObject* tensors) const {
     require(PyTuple_Check(tensors) && PyTuple_Size(tensors) >= 2, "a work", "not a tuple of tensors");
     const Tensor weights = open.floats(PyTuple_GetItem(tensors, 0), "a parameter");
@@ -50,7 +50,8 @@ struct JobReader {
 
     const int count = job.stepper->tensor_count;
     const bool has_extra = job.mode->extra.width > 0;
-    require(PyTuple_Size(tensors) == 2 + count + has_extra, "the state", "wrong number of tensors");
+    require(PyTuple_Size(tensors) == 2 + count + has_extra + (work.has_direction != 0), "the state",
+            "wrong number of tensors");
     for (int i = 0; i < count; ++i) {
       const TensorSpec& spec = job.stepper->tensors[i];
       PyObject* value = PyTuple_GetItem(tensors, 2 + i);
@@ -58,6 +59,10 @@ struct JobReader {
           spec.per == Per::Page ? new_pages.add(job, work.block_size, value, open) : read_state(job, spec, value);
     }
     if (has_extra) job.extra = read_state(job, job.mode->extra, PyTuple_GetItem(tensors, 2 + count));
+    if (work.has_direction) {
+      PyObject* direction = PyTuple_GetItem(tensors, 2 + count + has_extra);
+      job.direction = (const uint16_t*)read_state(job, {Dtype::BF16, Per::Element, 1}, direction);
+    }
     return job;
   }
 

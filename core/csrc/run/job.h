@@ -64,6 +64,7 @@ struct Job {
   void* weights;
   const void* grad;
   Dtype grad_dtype;
+  const uint16_t* direction;       // in bf16, if a transform has made one
   void* state[kMostStateTensors];  // each is a tensor's data, or an array of `Page`
   void* extra;
   int64_t size, columns, blocks, blocks_per_row;

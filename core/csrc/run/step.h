@@ -9,6 +9,7 @@
 
 #include "../formats/kinds.h"
 #include "../simd/floats.h"
+#include "transform.h"
 
 namespace leanadam {
 namespace {
@@ -126,8 +127,9 @@ void step_blocks(const Job& job, int64_t first_block, int64_t stop) {
       return buffer;
     });
 
+    if (job.direction) take_transformed(job, strip, directions);
     if (job.scalars.moves_weights != 0) job.mode->move(job, strip, directions, weight_noise);
-    first.encode(strip), second.encode(strip);
+    if constexpr (!requires { Rule::kOnlyProposes; }) first.encode(strip), second.encode(strip);
   }
 }
 

@@ -25,11 +25,15 @@ class Work(NamedTuple):
     state: Stored
     row: int
     """The parameter's, in the step's `Scalars`."""
+    direction: Tensor | None = None
+    """What a transform has made, for its rule to commit. It is contiguous, and on the device of the weights."""
 
-    def cut(self, tile: Tile, state: Stored | None = None) -> Work:
-        """Views of what is contiguous, and copies of what isn't. `state` is the tile's, if that is elsewhere."""
-        weights, grad = (read_range(tensor, tile.start, tile.stop) for tensor in (self.weights, self.grad))
-        return Work(weights, grad, state or self.state.cut(tile), self.row)
+    def cut(self, tile: Tile, state: Stored | None = None, grad: Tensor | None = None) -> Work:
+        """Views of what is contiguous, and copies of what isn't. `state` and `grad` are the tile's, if elsewhere."""
+        grad = read_range(self.grad, tile.start, tile.stop) if grad is None else grad
+        direction = None if self.direction is None else read_range(self.direction, tile.start, tile.stop)
+        weights = read_range(self.weights, tile.start, tile.stop)
+        return Work(weights, grad, state or self.state.cut(tile), self.row, direction)
 
 
 def overlap(works: Sequence[Work]) -> bool:
@@ -60,8 +64,8 @@ class Scalars:
 Launch = Callable[[Sequence[Work], Scalars], None]
 """Decodes, applies the rule and stores, in place. If it raises, it has changed nothing.
 
-It takes the works that it was prepared for, at this step or a later one: only the addresses of weights and gradients,
-and the tensors of values that resize, may be other ones. It keeps no tensor of theirs alive.
+It takes the works that it was prepared for, at this step or a later one: only the addresses of weights, gradients and
+directions, and the tensors of values that resize, may be other ones. It keeps no tensor of theirs alive.
 """
 
 

@@ -24,7 +24,7 @@ _RESIZED_ELEMENTS = 2**24  # in one launch, since old and new values that resize
 # Without this interface each tensor costs a capsule, which only many small tensors will notice.
 _TENSOR_CLASS = Tensor if "dlpack_exchange_api" in repr(getattr(Tensor, "__dlpack_c_exchange_api__", "")) else None
 
-_DESCRIPTION = struct.Struct("10q")  # `Description`, in csrc/binding/jobs.h
+_DESCRIPTION = struct.Struct("11q")  # `Description`, in csrc/binding/jobs.h
 _FIRST_PROCESS = os.getpid()
 
 
@@ -52,8 +52,10 @@ class NativeBackend:
         def launch(works: Sequence[Work], scalars: Scalars) -> None:
             tensors = [
                 (weights, grad) + pick(state.tensors)  # noqa: RUF005 (faster than unpacking)
-                for (weights, grad, state, _), pick in zip(works, pickers, strict=True)
+                for (weights, grad, state, _, _), pick in zip(works, pickers, strict=True)
             ]
+            if rule.stage == "commit":
+                tensors = [(*own, work.direction) for own, work in zip(tensors, works, strict=True)]
             arguments = _readable((tensors, scalars.values.contiguous(), scalars.counts.contiguous()))
             capsules = self._kernel.step(self._context(), rule.kernel, descriptions, *arguments)
             for (index, spec), own in zip(resized, capsules, strict=True):
@@ -72,9 +74,8 @@ class NativeBackend:
 def _describe(work: Work) -> bytes:
     state, coding = work.state, work.state.coding
     kind = coding.format_id, len(coding.buffers), coding.weights.id, coding.block_size
-    return _DESCRIPTION.pack(
-        *kind, state.layout.columns, state.seed, state.stream, state.first, state.row_gap, work.row
-    )
+    place = state.layout.columns, state.seed, state.stream, state.first, state.row_gap
+    return _DESCRIPTION.pack(*kind, *place, work.row, work.direction is not None)
 
 
 def _readable(value: Any) -> Any:

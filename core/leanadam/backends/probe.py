@@ -15,6 +15,7 @@ from leanadam.formats.coding import Coding
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import completed, read_group
 from leanadam.rules import Rule
+from leanadam.rules.transform import DIRECTION_DTYPE
 from leanadam.tensors.shards import Shard
 
 _CPU = torch.device("cpu")
@@ -35,6 +36,8 @@ def check_step(
         return
     generator = torch.Generator(_CPU).manual_seed(0)
     works = [_work(coding, dtype, grad_dtype, stream, generator) for stream in (1, 2)]
+    if rule.stage == "commit":
+        works = [work._replace(direction=work.grad.flip(0).to(DIRECTION_DTYPE)) for work in works]
     _step(TorchBackend(), rule, works, count=0)  # which leaves the second step something to decode
     works = [work._replace(grad=work.grad.roll(1)) for work in works]
     visitors = [_moved(work, device) for work in works]
@@ -65,7 +68,8 @@ def _step(backend: Backend, rule: Rule, works: list[Work], count: int) -> None:
 
 def _moved(work: Work, device: torch.device) -> Work:
     state = work.state.map(lambda tensor: tensor.to(device))._replace(device=device)
-    return Work(work.weights.to(device), work.grad.to(device), state, work.row)
+    direction = None if work.direction is None else work.direction.to(device)
+    return Work(work.weights.to(device), work.grad.to(device), state, work.row, direction)
 
 
 def _results(work: Work) -> list[Tensor]:

@@ -72,7 +72,14 @@ class TorchBackend:
         coding = state.coding
         moments: Sequence[Tensor] = coding.format.decode(state, old_noise)
         wide = coding.weights.load(joined([work.weights for work in works]), state.tensors)
-        wide, moments = self._update(rule, wide, joined([work.grad for work in works]), moments, c)
+        grad = joined([work.grad for work in works])
+        if transformed := [work.direction for work in works if work.direction is not None]:
+            own, moments = rule.update(wide, grad.to(wide.dtype), moments, c)
+            wide = wide * c.decay - (joined(transformed) + own * 0) * c.step_size  # which keeps a NaN of its own
+        else:
+            wide, moments = self._update(rule, wide, grad, moments, c)
+        if rule.stage == "propose":
+            return _writes(Tensor.copy_, [work.weights for work in works], wide)
         moments, state = coding.format.limit_outliers(moments, state), state.map(torch.empty_like)
         coding.format.encode(moments, state, noise)
         writes: list[_Write] = []

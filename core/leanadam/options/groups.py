@@ -13,6 +13,7 @@ from leanadam.formats.coding import Storage
 from leanadam.options.checks import number
 from leanadam.options.table import OPTIONS
 from leanadam.rules import RULES, Hyperparameters, Rule
+from leanadam.rules.transform import Transform, TransformedRule
 from leanadam.weights import WEIGHT_MODES
 
 Groups = Sequence[dict[str, Any]]
@@ -42,6 +43,10 @@ class GroupOptions(NamedTuple):
     hyperparameters: Hyperparameters
     storage: Storage
     seed: int
+
+    @property
+    def transform(self) -> Transform | None:
+        return self.rule.transform(self.hyperparameters) if isinstance(self.rule, TransformedRule) else None
 
 
 class Member(NamedTuple):
@@ -108,9 +113,10 @@ def refuse_format(state_format: Format, options: GroupOptions) -> None:
         raise ValueError(
             f"state='{state_format.name}' can't hold the '{rule.name}' rule's state. Choose from: {fitting}."
         )
-    if (beta := options.hyperparameters.betas[rule.momentum_beta]) > state_format.largest_decay(buffer):
+    name, beta = rule.momentum(options.hyperparameters)
+    if beta > state_format.largest_decay(buffer):
         raise ValueError(
-            f"state='{state_format.name}' takes a beta{rule.momentum_beta + 1} of at most "
+            f"state='{state_format.name}' takes a {name} of at most "
             f"{state_format.largest_decay(buffer)}, not {beta}: rounding noise would build up in the momentum. Use a "
             "wider format."
         )

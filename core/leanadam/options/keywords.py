@@ -13,6 +13,7 @@ WeightsName = Literal["auto", "nearest", "stochastic", "kahan", "residual", "exa
 PlacementName = Literal["device", "swap", "cpu", "disk", "auto"]
 GradientsName = Literal["keep", "offload", "release"]
 AccumulateName = Literal["fp32", "bf16"]
+AdjustLrName = Literal["original", "match_rms_adamw"]
 BackendName = Literal["auto", "native", "triton", "torch"]
 
 

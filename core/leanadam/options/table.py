@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -13,6 +13,7 @@ from leanadam.formats.coding import LARGEST_BLOCK, SMALLEST_BLOCK
 from leanadam.options import keywords
 from leanadam.options.checks import flag, integer, number, one_of
 from leanadam.rules import RULES
+from leanadam.rules.muon import NS_COEFFICIENTS
 
 Check = Callable[[str, Any], Any]
 """From an option's name and value to the value as a primitive. It raises ValueError."""
@@ -55,6 +56,12 @@ def _betas(name: str, betas: Any) -> tuple[float, ...]:
     if not is_sequence or getattr(betas, "ndim", 1) != 1 or len(betas) != 2:
         raise ValueError(f"Invalid betas: {betas!r}. Give two numbers, such as (0.9, 0.999).")
     return tuple(number(f"beta parameter at index {index}", betas[index], below=1.0) for index in range(2))
+
+
+def _coefficients(name: str, values: Any) -> tuple[float, ...]:
+    if not isinstance(values, Sequence) or isinstance(values, str) or len(values) != 3:
+        raise ValueError(f"Invalid {name}: {values!r}. Give three numbers, such as {NS_COEFFICIENTS}.")
+    return tuple(number(name, value, least=-math.inf) for value in values)
 
 
 def _block_size(name: str, value: Any) -> int:
@@ -104,6 +111,15 @@ _TABLE = (
     Option("maximize", False, "rule", flag, "Goes up the gradient."),
     Option("decoupled_weight_decay", False, "rule", flag, "Decays the weights apart from the gradient, as AdamW does."),
     Option("bias_correction", True, "rule", flag, "`False` sets both of Adam's corrections to 1."),
+    Option("momentum", 0.95, "rule", partial(number, below=1.0), "How much of its past Muon's momentum keeps."),
+    Option("nesterov", True, "rule", flag, "Mixes the gradient into Muon's momentum once more."),
+    Option("ns_coefficients", NS_COEFFICIENTS, "rule", _coefficients, "Of the Newton-Schulz polynomial."),
+    Option("ns_steps", 5, "rule", partial(integer, least=0, greatest=99), "The Newton-Schulz iterations in a step."),
+    Option("adjust_lr_fn", None, "rule", _choice(keywords.AdjustLrName),
+           "How Muon's rate depends on a matrix's shape. With `match_rms_adamw`, AdamW's rates suit it."),
+    Option("stacked", None, "rule", flag,
+           "Whether a tensor is a stack of matrices in its last two dimensions, and not a convolution."),
+    Option("transposed", False, "rule", flag, "Whether a matrix has a row for each input, and not for each output."),
     Option("rule", "adam", "group", _choice(RULES), "The maths, which the class sets."),
     Option("state", "fp32", "group", _choice(FORMATS), "The format of the moments."),
     Option("weights", "auto", "group", _choice(keywords.WeightsName),

@@ -31,6 +31,13 @@ class Cargo(NamedTuple):
     state: Stored
     specs: Sequence[TensorSpec]
     grad: Tensor | None = None
+    is_only_read: bool = False
+    """Then it need not go back."""
+
+    @property
+    def stop(self) -> int:
+        """Names the call that it is first in. A step may read a parameter's state in one call, and write in another."""
+        return id(self.state.tensors) + self.is_only_read
 
     def tile_bytes(self, tile: Tile) -> int:
         grad_bytes = 0 if self.grad is None else tile.size * self.grad.itemsize
@@ -41,6 +48,7 @@ class _Visit(NamedTuple):
     """One tile, while it is in a buffer."""
 
     specs: Sequence[TensorSpec]
+    """Of the tensors that go back."""
     home: Stored
     visitor: Stored
     grad: Tensor | None
@@ -87,10 +95,10 @@ class Conveyor:
         keys = [id(each.state.tensors) for each in cargo]
         grads = [each.grad.data_ptr() for each in cargo if each.grad is not None]
         if not grads:  # whose values can't be fetched ahead
-            self._followed[self._last_key], self._last_key = cargo, keys[0]
+            self._followed[self._last_key], self._last_key = cargo, cargo[0].stop
         self.make_room([load.size for load in loads])
         self.expect_uploads(keys + grads)
-        route = [(load, cargo) for load in loads] + list(itertools.islice(self._trips_after(keys[0]), DEPTH))
+        route = [(load, cargo) for load in loads] + list(itertools.islice(self._trips_after(cargo[0].stop), DEPTH))
         try:
             self._check_ahead(route)
             for number, load in enumerate(loads):
@@ -108,7 +116,7 @@ class Conveyor:
             self.device.drain()
             self._ahead.clear()
             raise
-        self.expect_downloads(keys)
+        self.expect_downloads([] if cargo[0].is_only_read else keys)
 
     def prefetch(self) -> None:
         """Expects the next step to be like the last."""
@@ -182,7 +190,7 @@ class Conveyor:
     def _trips_after(self, key: int | None) -> Iterator[_Trip]:
         """As far as they are ready to be fetched, and fit."""
         seen = {key}
-        while (cargo := self._expected.get(key)) and (key := id(cargo[0].state.tensors)) not in seen:
+        while (cargo := self._expected.get(key)) and (key := cargo[0].stop) not in seen:
             if not self._leaving.isdisjoint(id(each.state.tensors) for each in cargo):
                 return
             seen.add(key)
@@ -218,11 +226,13 @@ class Conveyor:
 
         with self.device.upload.running():
             for index, tile in load.pieces:
-                state, specs, grad = cargo[index]
+                state, specs, grad, is_only_read = cargo[index]
                 home = state.cut(tile)
                 tensors = {**home.tensors, **{spec.name: spec.map(visiting, home.tensors[spec.name]) for spec in specs}}
                 grad = None if grad is None else visiting(read_range(grad, tile.start, tile.stop))
-                buffer.contents.append(_Visit(specs, home, home._replace(tensors=tensors), grad))
+                buffer.contents.append(
+                    _Visit(() if is_only_read else specs, home, home._replace(tensors=tensors), grad)
+                )
         buffer.arrived = self.device.upload.mark()
         return buffer
 
@@ -241,7 +251,7 @@ def _identity(trip: _Trip) -> object:
     """In-place writes, by a checkpoint loader for one, show in a tensor's version."""
     load, cargo = trip
     return [
-        (tile, each.grad is None, each.state.seed, each.state.stream, id(tensor), _version(tensor))
+        (tile, each.grad is None, each.is_only_read, each.state.seed, each.state.stream, id(tensor), _version(tensor))
         for each, tile in ((cargo[index], tile) for index, tile in load.pieces)
         for tensor in each.state.all_tensors()
     ]

@@ -51,7 +51,8 @@ class Host(Placement):
         if device.type == "cpu":
             self._update_on_host(updater, works, repeats=True)
             return
-        widths = [sum(each.itemsize for each in (work.weights, work.grad) if not each.is_cpu) for work in works]
+        coming = [(work.weights, work.grad, work.direction) for work in works]
+        widths = [sum(each.itemsize for each in own if each is not None and not each.is_cpu) for own in coming]
         loads = self._loads([work.state.layout for work in works], widths)
         ring = self._ring(device, loads)
         try:
@@ -126,7 +127,8 @@ def _fetch(ring: _Ring, buffer: Buffer, load: Load, works: Sequence[Work]) -> No
         for index, tile in load.pieces:
             work = works[index]
             weights, grad = fetched(work.weights, tile), fetched(work.grad, tile)
-            buffer.contents.append(Work(weights, grad, work.state.cut(tile), work.row))
+            direction = None if work.direction is None else fetched(work.direction, tile)
+            buffer.contents.append(Work(weights, grad, work.state.cut(tile), work.row, direction))
     buffer.arrived = ring.device.download.mark()
 
 

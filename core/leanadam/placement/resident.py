@@ -96,7 +96,8 @@ class Placement:
         if device.type == "cpu" or not (may_bring_gradients or self._swaps(works)):
             updater.update(works, repeats=True)
             return
-        cargo = [self._cargo(work.state, work.grad if work.grad.is_cpu else None) for work in works]
+        is_only_read = updater.rule.stage == "propose"
+        cargo = [self._cargo(work.state, work.grad if work.grad.is_cpu else None, is_only_read) for work in works]
         pairs = list(zip(works, cargo, strict=True))
         if resident := [work for work, each in pairs if not each]:
             updater.update(resident, repeats=not may_bring_gradients)
@@ -162,9 +163,9 @@ class Placement:
     def _swaps(self, works: Sequence[Work]) -> bool:
         return False
 
-    def _cargo(self, state: Stored, grad: Tensor | None) -> Cargo | None:
+    def _cargo(self, state: Stored, grad: Tensor | None, is_only_read: bool = False) -> Cargo | None:
         specs = [spec for spec in state.coding.specs if self._usual_tier(spec, state) == "host"]
-        return Cargo(state, specs, grad) if specs or grad is not None else None
+        return Cargo(state, specs, grad, is_only_read) if specs or grad is not None else None
 
     def _home(self, spec: TensorSpec, state: Stored) -> torch.device:
         return state.device if self.tier(spec, state) == "device" else CPU

@@ -77,7 +77,7 @@ class Updater:
             self._update_through_copies(work, work.state, 0, None)
 
     def update_tiles(self, parts: Sequence[Part]) -> None:
-        self.update([_cut(*part) for part in parts if _is_flat(part.work)])
+        self.update([work.cut(tile, state, grad) for work, tile, state, grad in parts if _is_flat(work)])
         for work, tile, state, grad in (part for part in parts if not _is_flat(part.work)):
             self._update_through_copies(work, state, tile.start, grad)
 
@@ -93,7 +93,8 @@ class Updater:
             for tile in work.state.tiles(start=done[work.row]):
                 home = work.state.cut(tile)
                 weights, grad = (_on_host(tensor, tile.start, tile.size) for tensor in (work.weights, work.grad))
-                part = Work(weights, grad, home.map(Tensor.cpu), work.row)
+                direction = None if work.direction is None else _on_host(work.direction, tile.start, tile.size)
+                part = Work(weights, grad, home.map(Tensor.cpu), work.row, direction)
                 backend.prepare(self.rule, [part])([part], scalars)
                 copy_to_range(work.weights, tile.start, weights)
                 for spec in home.coding.specs:
@@ -126,7 +127,7 @@ class Updater:
         limit = 4 * TILE if brought is not None or whole.grad.device == whole.weights.device else _UPLOAD
         for tile in state.tiles(min(limit, self._limit(whole) or limit)):
             grad = None if brought is None else read_range(brought, tile.start, tile.stop)
-            part = _cut(whole, tile._replace(start=start + tile.start, stop=start + tile.stop), state.cut(tile), grad)
+            part = whole.cut(tile._replace(start=start + tile.start, stop=start + tile.stop), state.cut(tile), grad)
             weights, grad = plain(part.weights), plain(part.grad)
             if not _is_readable(grad, weights):
                 narrows = grad.dtype is torch.float64 and weights.dtype is not torch.float64
@@ -144,12 +145,6 @@ class Updater:
     def _launch(self, works: Sequence[Work]) -> None:
         self.backend.prepare(self.rule, works)(works, self.scalars)
         self._done += [(work.row, work.state.layout.size) for work in works]
-
-
-def _cut(work: Work, tile: Tile, state: Stored, grad: Tensor | None) -> Work:
-    if grad is None:
-        return work.cut(tile, state)
-    return Work(read_range(work.weights, tile.start, tile.stop), grad, state, work.row)
 
 
 def _traits(works: Sequence[Work]) -> list[list[bool]]:

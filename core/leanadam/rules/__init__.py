@@ -5,7 +5,8 @@ from __future__ import annotations
 from leanadam.rules.adam import Adam, RmsScaled
 from leanadam.rules.base import Hyperparameters, Rule
 from leanadam.rules.lion import Lion
+from leanadam.rules.muon import Muon
 
-RULES: dict[str, Rule] = {rule.name: rule for rule in (Adam(), RmsScaled(), Lion())}
+RULES: dict[str, Rule] = {rule.name: rule for rule in (Adam(), RmsScaled(), Lion(), Muon())}
 
 __all__ = ["RULES", "Hyperparameters", "Rule"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -39,6 +39,12 @@ class Rule(abc.ABC):
     """Whether its step on a flattened model would differ from its steps on the model's tensors."""
     least_rms: ClassVar[float | None] = None
     """If set, the step size is multiplied by the RMS of the parameter's weights, or by this if that is less."""
+    stage: ClassVar[Literal["whole", "propose", "commit"]] = "whole"
+    """The last two are those of a rule that has a transform: see `transform.py`."""
+
+    def momentum(self, h: Hyperparameters) -> tuple[str, float]:
+        """The name and the value of what the momentum decays by."""
+        return f"beta{self.momentum_beta + 1}", h.betas[self.momentum_beta]
 
     @abc.abstractmethod
     def scalars(self, h: Hyperparameters, step: int, clip: float) -> tuple[float, ...]:

@@ -17,8 +17,10 @@ from leanadam.options.groups import GroupOptions
 from leanadam.placement import Placement, Updater
 from leanadam.rules import Rule
 from leanadam.rules.base import MOVES_WEIGHTS, STEP_SIZE
+from leanadam.rules.transform import TransformedRule
 from leanadam.state.entry import ParamState
 from leanadam.state.shown import COUNT
+from leanadam.step.transform import Chunk, TransformUpdater
 from leanadam.tensors.shards import local
 from leanadam.tensors.subclasses import plain
 
@@ -37,13 +39,15 @@ class Batch:
     ) -> None:
         self.rule, self.backend, self.device = rule, backend, device
         self._is_distributed, self.is_subclass = is_distributed, is_subclass
-        self._updater = Updater(rule, backend)
+        self._updater: Updater | TransformUpdater | None = None
         self.params: list[Tensor] = []
         self.group_numbers: list[int] = []
+        self.chunks: list[Chunk] = []
+        """If its rule has a transform."""
 
     def hand_over(self) -> object:
         """Returns the launch that the last step used, and never touches it again."""
-        used, self._updater = self._updater, Updater(self.rule, self.backend)
+        used, self._updater = self._updater, None
         return used
 
     def scalars(
@@ -73,14 +77,16 @@ class Batch:
             grads = list(map(local, grads, self.params))
         if self.is_subclass:
             weights, grads = list(map(plain, weights)), list(map(plain, grads))
-        works = list(map(_make_work, zip(weights, grads, map(_stored, entries), itertools.count())))
+        works = list(
+            map(_make_work, zip(weights, grads, map(_stored, entries), itertools.count(), itertools.repeat(None)))
+        )
         stepped: Sequence[ParamState] = ()
-        self._updater.begin(scalars)
+        rows: list[int] = []
         try:
-            placement.update(self._updater, self.device, works)
+            self._update(works, scalars, placement, rows)
             stepped = entries
         except BaseException:
-            stepped = [entries[row] for row in self._updater.finish(works)]
+            stepped = [entries[row] for row in rows]
             for entry in stepped:
                 entry.mark_edited()  # the host may have left some of its tensors there
             raise
@@ -89,3 +95,18 @@ class Batch:
             if stepped and weights[0] is not originals[0] and scalars.values[0, MOVES_WEIGHTS]:
                 originals[0].copy_(weights[0])
             torch.autograd.graph.increment_version(self.params)
+
+    def _update(self, works: Sequence[Work], scalars: Scalars, placement: Placement, stepped: list[int]) -> None:
+        """If it raises, it has added the rows that have stepped to `stepped`."""
+        if self._updater is None and isinstance(self.rule, TransformedRule):
+            self._updater = TransformUpdater(self.rule, self.backend, self.chunks)
+        updater = self._updater = self._updater or Updater(self.rule, self.backend)
+        if isinstance(updater, TransformUpdater):
+            updater.update(works, scalars, self.device, placement, stepped)
+        else:
+            updater.begin(scalars)
+            try:
+                placement.update(updater, self.device, works)
+            except BaseException:
+                stepped += updater.finish(works)
+                raise

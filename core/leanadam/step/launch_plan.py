@@ -22,6 +22,7 @@ from leanadam.placement import Placement
 from leanadam.state.entry import ParamState
 from leanadam.state.table import Arrival, State, StateTable
 from leanadam.step.batch import Batch, Options
+from leanadam.step.transform import Chunk, chunks_of
 from leanadam.tensors.shards import is_distributed, local
 from leanadam.tensors.subclasses import is_subclass
 
@@ -57,6 +58,8 @@ class LaunchPlan:
                 stored = stored.target
             self.codings.add(stored.coding)
             with member.named_in_errors():
+                if transform := own.transform:
+                    Chunk(transform, param)  # which refuses what it can't take
                 device, is_special = placement.updates_on(param.device), is_subclass(local(param))
                 backend = backends.choose(device, own.rule, stored.coding, param.dtype, grad.dtype, is_special)
             kind = own.rule, backend, param.device, is_distributed(param), is_special or is_subclass(local(grad))
@@ -66,6 +69,10 @@ class LaunchPlan:
             batch.group_numbers.append(member.group_number)
             places.append(len(self.params))
             self.params.append(param)
+        transforms = {number: transform for number, each in options.items() if (transform := each.transform)}
+        for batch, _ in self._batches.values():
+            if batch.group_numbers[0] in transforms:
+                batch.chunks = chunks_of(batch.params, [transforms[number] for number in batch.group_numbers])
         for coding in self.codings:
             _warn_of_gain(coding)
         self._traits = list(self._take_traits(options, list(map(grad_of, self.params))))
@@ -97,7 +104,7 @@ class LaunchPlan:
         return all(map(operator.eq, self._take_traits(options, grads), self._traits))
 
     def _take_traits(self, options: Options, grads: Sequence[Tensor]) -> Iterator[object]:
-        kinds = [(each.rule, each.storage, each.seed) for each in options.values()]
+        kinds = [(each.rule, each.storage, each.seed, each.transform) for each in options.values()]
         return chain([kinds], map(_param_traits, self.params), map(_grad_traits, grads))
 
 

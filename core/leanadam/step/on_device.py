@@ -203,6 +203,7 @@ class _DeviceStep:
 
 
 def _others(options: GroupOptions) -> list[float]:
-    """The hyperparameters but `lr`, flat."""
+    """The hyperparameters but `lr`, flat. Those that are no numbers, which no kernel reads, are zero."""
     values = [getattr(options.hyperparameters, key) for key in options.rule.keys if key != "lr"]
-    return [float(each) for value in values for each in (value if isinstance(value, tuple) else (value,))]
+    flat = [each for value in values for each in (value if isinstance(value, tuple) else (value,))]
+    return [float(each) if isinstance(each, int | float) else 0.0 for each in flat]

@@ -54,6 +54,8 @@ class StepLaunch:
     def point_at(self, works: Sequence[Work]) -> None:
         """Sends what has changed since the last step: often nothing, and seldom more than the gradients' addresses."""
         weights, grads = [work.weights.data_ptr() for work in works], [work.grad.data_ptr() for work in works]
+        if self._rule.stage == "commit":
+            grads = [each.data_ptr() for work in works for each in (work.grad, work.direction) if each is not None]
         if weights == self._weights and grads == self._grads:
             return
         kernels = self._kernels
@@ -119,7 +121,11 @@ def _spans(number: int, work: Work, shape: Shape) -> list[_Span]:
     addresses = [tensor.data_ptr() for tensor in state.coding.tensors_of(state.tensors)]
     places = [
         state.first | state.row_gap,
-        *(tensor.data_ptr() // tensor.itemsize for tensor in (work.weights, work.grad)),
+        *(
+            tensor.data_ptr() // tensor.itemsize
+            for tensor in (work.weights, work.grad, work.direction)
+            if tensor is not None
+        ),
         *(
             address // (spec.width * spec.dtype.itemsize)
             for address, spec in zip(addresses, state.coding.specs, strict=True)

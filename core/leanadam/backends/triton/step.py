@@ -23,11 +23,17 @@ def step(
     WEIGHTS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """`launch.py` writes the table. `gradients` has the addresses of the gradients, which change more often."""
+    """`launch.py` writes the table. `gradients` has the addresses of the gradients, which change more often.
+
+    For a rule that commits, each is followed by that of the transformed direction.
+    """
     if tl.load(skipped) != 0:
         return
     row, program = find_row(table, FIELDS + STATE.tensors)
     work, scalars_row, seed, stream, first_index, row_gap = row[0:6]
+    if RULE.stage == "commit":
+        work *= 2
+        transformed = tl.load(gradients + work + 1)
     parameter, gradient, state = row[13:15], tl.load(gradients + work), row[FIELDS:]
     first_block, block_count, start, rows_before, bounds = _blocks_of(program, row[6:13], SHAPE)
 
@@ -47,9 +53,12 @@ def step(
         weights = WEIGHTS.mode.load(WEIGHTS.mode, tile, parameter, WEIGHTS.dtype)
         grad = tiles.load_floats(tile, gradient, WEIGHTS.grad_dtype)
         direction, moments = RULE.update(weights, grad, formats.decode(STATE, tile, state), numbers[3:])
+        if RULE.stage == "commit":
+            direction = tiles.load_floats(tile, transformed, tl.bfloat16) + direction * 0.0
         if moves_weights != 0:
             WEIGHTS.mode.store(WEIGHTS.mode, tile, parameter, WEIGHTS.dtype, weights * decay - direction * step_size)
-        formats.encode(STATE, tile, state, moments)
+        if RULE.stage != "propose":
+            formats.encode(STATE, tile, state, moments)
 
 
 @triton.jit

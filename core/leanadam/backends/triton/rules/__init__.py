@@ -6,6 +6,6 @@
   after `lr`. Without this function, a step waits for the device to learn a rate or a norm, and can't be captured.
 """
 
-from leanadam.backends.triton.rules import adam, lion
+from leanadam.backends.triton.rules import adam, lion, muon
 
-RULES = {"adam": adam.ADAM, "rms_scaled": adam.RMS_SCALED, "lion": lion.LION}
+RULES = {"adam": adam.ADAM, "rms_scaled": adam.RMS_SCALED, "lion": lion.LION, "muon": muon.MUON}
