@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import transformers
 
 from benchmarks.contenders import LOW_BIT_PEERS, TORCH, ours, peer
 from benchmarks.language_model import backward
-from benchmarks.paired import REFERENCE, compare, parse_arguments, warm_up_and_decay
+from benchmarks.paired import REFERENCE, Builder, compare, on_parameters, parse_arguments, warm_up_and_decay
 from benchmarks.results import report
 from leanadam.weights import WEIGHT_MODES
 
@@ -51,10 +52,17 @@ CONTENDERS = {
 }
 
 
-def held_out_loss(texts: list[torch.Tensor], steps: int, name: str, seed: int) -> float:
+def read_texts(wikitext: Path) -> list[torch.Tensor]:
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    files = (wikitext / name for name in ("valid.txt", "test.txt"))
+    return [torch.tensor(tokenizer(path.read_text("utf-8-sig"), verbose=False)["input_ids"]) for path in files]
+
+
+def held_out_loss(texts: list[torch.Tensor], steps: int, build: Builder, seed: int) -> float:
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()  # no dropout
-    optimizer, generator = CONTENDERS[name](model.parameters(), lr=2e-5, weight_decay=0.01), torch.Generator()
+    optimizer, generator = build(model, lr=2e-5, weight_decay=0.01), torch.Generator()
     schedule = warm_up_and_decay(optimizer, steps)
     generator.manual_seed(seed)
     for _ in range(steps):
@@ -69,11 +77,8 @@ def held_out_loss(texts: list[torch.Tensor], steps: int, name: str, seed: int) -
 
 def main() -> None:
     args = parse_arguments(__doc__, seeds=3, steps=40)
-    transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    files = (args.wikitext / name for name in ("valid.txt", "test.txt"))
-    texts = [torch.tensor(tokenizer(path.read_text("utf-8-sig"), verbose=False)["input_ids"]) for path in files]
-    print(f"Before training: {held_out_loss(texts, 0, REFERENCE, 0):.4f}")
+    texts = read_texts(args.wikitext)
+    print(f"Before training: {held_out_loss(texts, 0, on_parameters(TORCH), 0):.4f}")
     report(
         "finetuning", compare(CONTENDERS, args.seeds, functools.partial(held_out_loss, texts, args.steps)), args.keep
     )

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 REFERENCE = "fp32 AdamW"
+
+Builder = Callable[..., torch.optim.Optimizer]
+"""From a model and AdamW's keywords."""
 
 
 def parse_arguments(description: str | None, seeds: int, steps: int) -> argparse.Namespace:
@@ -30,13 +33,23 @@ def warm_up_and_decay(optimizer: torch.optim.Optimizer, steps: int) -> torch.opt
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(20 * (step + 1) / steps, 1 - step / steps))
 
 
-def compare(names: Iterable[str], seeds: int, held_out_loss: Callable[[str, int], float]) -> list[dict[str, Any]]:
-    """`names` start with the reference."""
-    losses: dict[str, list[float]] = {name: [] for name in names}
+def on_parameters(factory: Callable[..., torch.optim.Optimizer]) -> Builder:
+    return lambda model, **options: factory(model.parameters(), **options)
+
+
+def compare(
+    factories: Mapping[str, Any], seeds: int, held_out_loss: Callable[[Builder, int], float]
+) -> list[dict[str, Any]]:
+    """`factories` start with the reference."""
+    losses: dict[str, list[float]] = {name: [] for name in factories}
     for seed in range(seeds):
         for name, own in losses.items():
-            own.append(held_out_loss(name, seed))
+            own.append(held_out_loss(on_parameters(factories[name]), seed))
             print(f"seed {seed}, {name}: {own[-1]:.5f}", flush=True)
+    return rows_of(losses)
+
+
+def rows_of(losses: Mapping[str, list[float]]) -> list[dict[str, Any]]:
     rows = []
     for name, own in losses.items():
         excess = [loss - reference for loss, reference in zip(own, losses[REFERENCE], strict=True)]
@@ -46,7 +59,7 @@ def compare(names: Iterable[str], seeds: int, held_out_loss: Callable[[str, int]
                 "loss": statistics.mean(own),
                 "deviation": statistics.stdev(own),
                 "excess": statistics.mean(excess),
-                "standard error": statistics.stdev(excess) / seeds**0.5,
+                "standard error": statistics.stdev(excess) / len(own) ** 0.5,
                 "excess by seed": excess,
             }
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import transformers
 import leanadam
 from benchmarks.contenders import LOW_BIT_PEERS, TORCH, Factory, ours
 from benchmarks.language_model import SEQUENCE, VOCABULARY, backward, read_words
-from benchmarks.paired import REFERENCE, compare, parse_arguments, warm_up_and_decay
+from benchmarks.paired import REFERENCE, Builder, compare, parse_arguments, warm_up_and_decay
 from benchmarks.results import report
 
 _HELD_OUT_ROWS = 1024
@@ -33,13 +34,18 @@ CONTENDERS = {
 }
 
 
-def held_out_loss(texts: list[torch.Tensor], steps: int, beta2: float, name: str, seed: int) -> float:
+def read_texts(wikitext: Path) -> list[torch.Tensor]:
+    train = wikitext / "valid.txt"
+    return [read_words(train), read_words(wikitext / "test.txt", vocabulary_of=train)]
+
+
+def held_out_loss(texts: list[torch.Tensor], steps: int, beta2: float, build: Builder, seed: int) -> float:
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4
     )
     model, generator = transformers.LlamaForCausalLM(config), torch.Generator().manual_seed(seed)
-    optimizer = CONTENDERS[name](model.parameters(), lr=1e-3, betas=(0.9, beta2), weight_decay=0.1)
+    optimizer = build(model, lr=1e-3, betas=(0.9, beta2), weight_decay=0.1)
     schedule = warm_up_and_decay(optimizer, steps)
     for _ in range(steps):
         backward(model, texts[0], generator)
@@ -53,8 +59,7 @@ def held_out_loss(texts: list[torch.Tensor], steps: int, beta2: float, name: str
 
 def main() -> None:
     args = parse_arguments(__doc__, seeds=5, steps=600)
-    train = args.wikitext / "valid.txt"
-    texts = [read_words(train), read_words(args.wikitext / "test.txt", vocabulary_of=train)]
+    texts = read_texts(args.wikitext)
     rows = [
         {"beta2": beta2, **row}
         for beta2 in (0.999, 0.95)

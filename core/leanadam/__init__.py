@@ -17,7 +17,10 @@ from leanadam.config import (
     CPUAdamConfig,
     Lion8bitConfig,
     LionConfig,
+    Muon8bitConfig,
+    MuonConfig,
 )
+from leanadam.grouping import muon_groups
 from leanadam.optimizer import Adam, AdamW, Optimizer
 from leanadam.planner import plan
 from leanadam.presets import (
@@ -33,6 +36,8 @@ from leanadam.presets import (
     CPUAdam,
     Lion,
     Lion8bit,
+    Muon,
+    Muon8bit,
 )
 from leanadam.step.memory import MemoryReport
 
@@ -70,6 +75,11 @@ __all__ = [
     "Lion8bitConfig",
     "LionConfig",
     "MemoryReport",
+    "Muon",
+    "Muon8bit",
+    "Muon8bitConfig",
+    "MuonConfig",
     "Optimizer",
+    "muon_groups",
     "plan",
 ]

@@ -9,15 +9,26 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Self
 
 from leanadam import optimizer, presets
+from leanadam.grouping import muon_groups
 from leanadam.options.checks import suggestion
-from leanadam.options.keywords import AccumulateName, BackendName, GradientsName, PlacementName, StateName, WeightsName
+from leanadam.options.keywords import (
+    AccumulateName,
+    AdjustLrName,
+    BackendName,
+    GradientsName,
+    PlacementName,
+    StateName,
+    WeightsName,
+)
 from leanadam.options.table import OPTIONS
 from leanadam.options.text import parse_options
 from leanadam.rules import RULES
+from leanadam.rules.muon import NS_COEFFICIENTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +90,15 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
     def needs_whole_tensors(cls) -> bool:
         """Whether its steps would be others on a model that an engine has flattened."""
         return RULES[cls.optimizer_class._RULE].needs_whole_tensors
+
+    def groups(self, model: nn.Module, params: ParamsT | None = None) -> ParamsT:
+        """What to give `build` for these of the model's parameters or groups, by default all."""
+        return model.parameters() if params is None else params
+
+    @classmethod
+    def needs_model(cls) -> bool:
+        """Whether `groups` divides the parameters, and so must be called."""
+        return cls.groups is not Config.groups
 
     def build(self, params: ParamsT, **overrides: Any) -> optimizer.Optimizer:
         """The optimizer. `overrides` takes what a config can't hold, such as a `process_group`."""
@@ -203,6 +223,35 @@ class LionConfig(_LionConfig):
 @dataclass(frozen=True, kw_only=True)
 class Lion8bitConfig(_LionConfig):
     optimizer_class = presets.Lion8bit
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MuonConfig(Config):
+    weight_decay: float = 0.1
+    momentum: float = 0.95
+    nesterov: bool = True
+    ns_coefficients: tuple[float, float, float] = NS_COEFFICIENTS
+    eps: float = 1e-7
+    ns_steps: int = 5
+    adjust_lr_fn: AdjustLrName | None = None
+    adam_betas: tuple[float, float] = _alias((0.9, 0.999), "The `betas` of the parameters that get AdamW.")
+    adam_eps: float = _alias(1e-8, "The `eps` of the parameters that get AdamW.")
+
+    def groups(self, model: nn.Module, params: ParamsT | None = None) -> ParamsT:
+        """`muon_groups`. Unless `adjust_lr_fn` is set they get `"match_rms_adamw"`, so that one rate suits them all."""
+        scaling = {"adjust_lr_fn": self.adjust_lr_fn or "match_rms_adamw"}
+        return [scaling | group if group["rule"] == "muon" else group for group in muon_groups(model, params)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuonConfig(_MuonConfig):
+    optimizer_class = presets.Muon
+    state: StateName = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Muon8bitConfig(_MuonConfig):
+    optimizer_class = presets.Muon8bit
 
 
 @dataclass(frozen=True)

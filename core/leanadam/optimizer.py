@@ -28,6 +28,7 @@ from leanadam.options.groups import (
     members,
     read_group,
     refuse_misplaced,
+    refuse_shapes,
     rule_of,
     tidy_group,
 )
@@ -84,16 +85,20 @@ class Optimizer(torch.optim.Optimizer):
 
     _RULE: ClassVar[str]
     _ALWAYS_DECOUPLED: ClassVar[bool] = False
+    _OTHER_RULES_KEYS: ClassVar[tuple[str, ...]] = ()
+    """Defaults for the groups that have another rule, each named by that rule and its key, as in `adam_eps`."""
 
     def __init__(self, params: ParamsT, **options: Any) -> None:
         if not hasattr(self, "_RULE"):
             raise TypeError("leanadam.Optimizer is the base of the optimizers: build one of those, such as AdamW8bit.")
         group_keys = (*RULES[self._RULE].keys, *GROUP_KEYS)
+        others = {key: OPTIONS[key.partition("_")[2]].checked(options.pop(key)) for key in self._OTHER_RULES_KEYS}
         for key in options:
             if key == "rule" or not (key in group_keys or (key in OPTIONS and OPTIONS[key].scope == "optimizer")):
                 raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument '{key}'")
         defaults = {key: options.get(key, OPTIONS[key].default) for key in group_keys} | {"rule": self._RULE}
         tidy_group(defaults)
+        defaults |= others
         self._build_stepper(options, ZeroWrapper.among_callers())
         super().__init__(params, defaults)
         self.state = defaultdict(ParamState)
@@ -128,15 +133,22 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         zero = self._stepper.zero
         group = zero.without_keywords(param_group) if zero else param_group
-        names_state = isinstance(group, dict) and "state" in group
+        named = set(group) if isinstance(group, dict) else set()
         super().add_param_group(group)
+        for key in {
+            *RULES[self._RULE].keys,
+            *GROUP_KEYS,
+            *self._OTHER_RULES_KEYS,
+        } - named:  # the group may have another rule
+            del group[key]
         try:
-            if not names_state:
+            if "state" not in named:
                 group["state"] = self._state_for(
                     zero.whole_group(len(self.param_groups) - 1) if zero else group["params"]
                 )
             refuse_misplaced(group)
             tidy_group(completed(group, self.defaults))
+            refuse_shapes(group)
         except ValueError:
             self.param_groups.pop()
             raise

@@ -13,7 +13,9 @@ from typing_extensions import Unpack
 from leanadam.formats import FORMATS
 from leanadam.optimizer import Adam, AdamW, Optimizer
 from leanadam.options.checks import flag, one_of
-from leanadam.options.keywords import AdamOptions, SharedOptions, StateName
+from leanadam.options.keywords import AdamOptions, AdjustLrName, SharedOptions, StateName
+from leanadam.options.table import OPTIONS
+from leanadam.rules.muon import NS_COEFFICIENTS
 from leanadam.weights import SIXTEEN_BIT
 
 _STATE_OF_DTYPE = {
@@ -263,3 +265,57 @@ class Lion8bit(Lion):
     ) -> None:
         _fix(options, "state", "int8", "Lion8bit")
         super().__init__(params, lr, betas, weight_decay, **options)
+
+
+class Muon(Optimizer):
+    """Muon (Jordan et al., 2024) for matrices, and AdamW for the groups that have `rule="adam"`.
+
+    It takes the arguments of `torch.optim.Muon`, and the keywords of `Optimizer`. See `muon_groups`.
+
+    Args:
+        adjust_lr_fn: With `"match_rms_adamw"`, a rate and a decay that suit AdamW suit the whole optimizer.
+        stacked: Whether a tensor of more than two dimensions is a stack of matrices, as of experts. If not, it is a
+            convolution's, and all dimensions but the first are joined. One of three dimensions must be told.
+        transposed: Whether a matrix has a row for each input, which changes only the `"original"` factor on the rate.
+        adam_betas: The `betas` of the AdamW groups, which share `lr`, `weight_decay` and `state` unless they name them.
+        adam_eps: Their `eps`.
+    """
+
+    _RULE = "muon"
+    _OTHER_RULES_KEYS = ("adam_betas", "adam_eps", "adam_block_size", "adam_decoupled_weight_decay")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = NS_COEFFICIENTS,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: AdjustLrName | None = None,
+        *,
+        stacked: bool | None = None,
+        transposed: bool = False,
+        adam_betas: tuple[float, float] = (0.9, 0.999),
+        adam_eps: float = 1e-8,
+        foreach: bool | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> None:
+        own = {key: value for key, value in locals().items() if key in OPTIONS or key in self._OTHER_RULES_KEYS}
+        own["adam_block_size"] = options.get("block_size")
+        if own["adam_block_size"] is None:  # the scales then add at most 4% to any row of 200 elements or more
+            options["block_size"] = 512
+        self._fix_state(options)
+        super().__init__(params, **own, **options, adam_decoupled_weight_decay=True)
+
+    def _fix_state(self, options: SharedOptions) -> None:
+        """Any `state` will do."""
+
+
+class Muon8bit(Muon):
+    """`Muon` with `state="int8"`: 1 byte of state for each element of a matrix, and 2 in the AdamW groups."""
+
+    def _fix_state(self, options: SharedOptions) -> None:
+        _fix(options, "state", "int8", "Muon8bit")

@@ -75,7 +75,7 @@ def table_for_the_manual():
         typing.get_type_hints(leanadam.Adam.__init__),
         ["| Keyword | Default | Scope | Is |", "|---|---|---|---|"],
     )
-    for option in (option for option in OPTIONS.values() if option.name != "rule"):
+    for option in (option for option in OPTIONS.values() if option.name in hints):
         names = typing.get_args(hints[option.name]) if typing.get_origin(hints[option.name]) is typing.Literal else ()
         choices = f" One of {', '.join(f'`{name}`' for name in names)}." if names else ""
         scope = "optimizer" if option.scope == "optimizer" else "group"

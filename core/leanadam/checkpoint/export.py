@@ -85,7 +85,11 @@ def torch_group(group: dict[str, Any]) -> dict[str, Any]:
             RuntimeWarning,
             stacklevel=2,
         )
-    kept = {key: value for key, value in group.items() if key not in ("bias_correction", *GROUP_KEYS)}
+    if group.get("stacked") is not None or (group.get("transposed") and group["adjust_lr_fn"] != "match_rms_adamw"):
+        message = "torch's Muon knows only matrices that have a row for each output: it won't take this group's steps."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    ours = ("bias_correction", "stacked", "transposed", *GROUP_KEYS)
+    kept = {key: value for key, value in group.items() if key not in ours}
     return {**kept, "foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 

@@ -44,7 +44,7 @@ def author(entry: Mapping[str, Any]) -> str:
 def first_moment(entry: Mapping[str, Any]) -> Any:
     """The value that has the parameter's shape."""
     entry = _unnested(entry)
-    return entry.get("exp_avg", entry.get("state1"))
+    return next((entry[key] for key in ("exp_avg", "state1", "momentum_buffer") if key in entry), None)
 
 
 def is_quantised(entry: Mapping[str, Any]) -> bool:
@@ -124,10 +124,10 @@ def _rule_of(group: Mapping[str, Any], entries: list[Any]) -> Rule:
             f"The checkpoint is not an Adam optimizer's, nor another rule's of leanadam: a group has {keys}."
         )
     entry = next((_unnested(entry) for entry in entries if isinstance(entry, Mapping) and entry), {})
-    count = sum(key in entry for key in ("exp_avg", "exp_avg_sq", "state1", "state2"))
+    count = sum(key in entry for key in ("exp_avg", "exp_avg_sq", "state1", "state2", "momentum_buffer"))
     matching = [rule for rule in fitting if len(rule.buffers[0].names) == count]
     if not matching and "state1" in entry:  # its SGD and RMSprop have Adam's group keys
-        known = " or ".join(dict.fromkeys(rule.kernel.capitalize() for rule in RULES.values()))
+        known = " or ".join(dict.fromkeys(rule.kernel.capitalize() for rule in RULES.values() if "betas" in rule.keys))
         raise ValueError(f"The checkpoint is bitsandbytes', of an optimizer that is not plain {known}. {START_AFRESH}.")
     return (matching or fitting)[0]
 

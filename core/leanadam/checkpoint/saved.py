@@ -15,6 +15,7 @@ from leanadam.checkpoint.pickles import Opaque
 from leanadam.formats import FP64
 from leanadam.options.checks import integer
 from leanadam.options.groups import rule_of
+from leanadam.rules import RULES
 from leanadam.state.source import Source
 from leanadam.tensors.shards import Shard
 from leanadam.weights import WIDE
@@ -55,17 +56,18 @@ class SavedOptimizer(NamedTuple):
 def optimizers_in(contents: Any) -> list[SavedOptimizer]:
     """Another kind of optimizer beside an Adam is passed over."""
     places = list(_search(contents, "", _DEEPEST, set()))
-    found = [_read(*each) for each in [each for each in places if _has_betas(each[1])] or places]
+    found = [_read(*each) for each in [each for each in places if _may_be_readable(each[1])] or places]
     if not found:
         keys = f" Its keys are {list(contents)[:8]}." if isinstance(contents, Mapping) else ""
         raise ValueError(f"It holds no optimizer's state, which has the keys 'state' and 'param_groups'.{keys}")
     return found
 
 
-def _has_betas(state_dict: Mapping[str, Any]) -> bool:
+def _may_be_readable(state_dict: Mapping[str, Any]) -> bool:
     groups = state_dict["param_groups"]
     return not isinstance(groups, list | tuple) or any(
-        not isinstance(each, Mapping) or "betas" in each for each in groups
+        not isinstance(each, Mapping) or "betas" in each or any(rule.may_be_of(each) for rule in RULES.values())
+        for each in groups
     )
 
 

@@ -14,6 +14,7 @@ from leanadam.options.checks import number
 from leanadam.options.table import OPTIONS
 from leanadam.rules import RULES, Hyperparameters, Rule
 from leanadam.rules.transform import Transform, TransformedRule
+from leanadam.tensors.flat import is_flattened
 from leanadam.weights import WEIGHT_MODES
 
 Groups = Sequence[dict[str, Any]]
@@ -34,6 +35,8 @@ NOT_PER_GROUP = {
     "bf16_stochastic_round": "give the group 'weights'",
     "kahan_sum": "give the group 'weights'",
     "use_state_dtype": "give the group 'state'",
+    "adam_betas": "give a group with rule='adam' its 'betas'",
+    "adam_eps": "give a group with rule='adam' its 'eps'",
     "correct_bias": "give the group 'bias_correction'",
 }
 
@@ -128,12 +131,24 @@ def refuse_misplaced(group: Mapping[str, Any]) -> None:
         raise ValueError(f"'{key}' is not an option of a parameter group: {NOT_PER_GROUP[key]}.")
 
 
+def refuse_shapes(group: dict[str, Any]) -> None:
+    """Of a new group's trainable parameters, if its rule's transform can't take one. Flat shards are refused apart."""
+    if transform := read_group(group).transform:
+        for member in members([group]):
+            if member.param.requires_grad and not is_flattened(member.param):
+                with member._replace(name=member.name or "A parameter").named_in_errors():
+                    transform.unit_of(tuple(member.param.shape))
+
+
 def completed(group: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives a group the keys that it lacks, from `defaults` or else from the table."""
+    """Gives a group the keys that it lacks, from `defaults` or else from the table.
+
+    A default that is named by the group's rule and the key, such as `adam_eps`, comes before that of the key alone.
+    """
     rule = RULES.get(group.setdefault("rule", defaults.get("rule", OPTIONS["rule"].default)))
     for key in (*(rule.keys if rule else ()), *GROUP_KEYS):
         if key not in group:
-            group[key] = defaults.get(key, OPTIONS[key].default)
+            group[key] = defaults.get(f"{group['rule']}_{key}", defaults.get(key, OPTIONS[key].default))
     return group
 
 

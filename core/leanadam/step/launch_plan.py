@@ -72,7 +72,9 @@ class LaunchPlan:
         transforms = {number: transform for number, each in options.items() if (transform := each.transform)}
         for batch, _ in self._batches.values():
             if batch.group_numbers[0] in transforms:
-                batch.chunks = chunks_of(batch.params, [transforms[number] for number in batch.group_numbers])
+                batch.chunks = chunks_of(
+                    zip(batch.params, map(transforms.__getitem__, batch.group_numbers), strict=True)
+                )
         for coding in self.codings:
             _warn_of_gain(coding)
         self._traits = list(self._take_traits(options, list(map(grad_of, self.params))))

@@ -16,6 +16,7 @@ from leanadam.state.entry import ParamState
 from leanadam.state.source import Source
 from leanadam.state.table import State
 from leanadam.step.stepper import Stepper
+from leanadam.step.transform import transform_scratch_bytes
 from leanadam.tensors.shards import local
 from leanadam.tensors.subclasses import is_subclass
 
@@ -56,7 +57,7 @@ class MemoryReport:
     gradient_bytes: int = 0
     """The host memory of `gradients="offload"`, which they include too."""
     scratch_bytes: int = 0
-    """The most that the `torch` backend takes for the length of a step, on the device that updates. No total has it."""
+    """The most that the `torch` backend and Muon's iteration take for the length of a step. No total has it."""
 
     @property
     def state_bytes(self) -> int:
@@ -155,7 +156,8 @@ def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
     gradients = stepper.gradients.nbytes() if is_allocated else stepper.gradients.forecast_bytes(states)
     tensors = tuple(_report_tensor(member, each, stepper) for (member, _), each in zip(sources, states, strict=True))
     portable = [each for each, tensor in zip(states, tensors, strict=True) if tensor.backend.startswith("torch")]
-    scratch = scratch_bytes(stepper, portable)
+    transforms = [(member.param, read_group(member.group).transform) for member, _ in sources if "lr" in member.group]
+    scratch = scratch_bytes(stepper, portable) + transform_scratch_bytes(transforms, stepper.gradients.steps_early)
     return MemoryReport(tensors, is_allocated, buffers.get("device", 0), buffers.get("host", 0), gradients, scratch)
 
 

@@ -215,6 +215,11 @@ class Stepper:
     def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
         refuse_under_deepspeed(options, self.settings, self.table.overrides)
         plan = LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
+        if self.gradients.steps_early and any(chunk.is_shared for (batch,) in plan.batches() for chunk in batch.chunks):
+            raise RuntimeError(
+                "gradients='release' steps one parameter at a time, and this rule has the ranks that a matrix is "
+                "sharded over work on several together: use gradients='offload' or 'keep'."
+            )
         if self.settings["capturable"]:
             capture.refuse_plan(plan, self.settings)
         return plan

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from leanadam.placement import Placement, Updater
 from leanadam.rules.base import DECAY, MOVES_WEIGHTS, STEP_SIZE
 from leanadam.rules.transform import DIRECTION_DTYPE, Transform, TransformedRule
 from leanadam.tensors.exchange import Exchange
+from leanadam.tensors.layout import ceil_div
 from leanadam.tensors.shards import is_distributed, local
 from leanadam.weights import NEAREST
 
@@ -41,9 +42,14 @@ class Chunk:
     def is_full(self) -> bool:
         return (len(self.rows) + 1) * self._units_in_each > self._at_once
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether ranks work on it together."""
+        return self._exchange.ranks > 1
+
     def scratch_bytes(self) -> int:
         units = len(self.rows) * self._units_in_each
-        own = -(-min(units, self._at_once) // self._exchange.ranks)
+        own = ceil_div(min(units, self._at_once), self._exchange.ranks)
         elements = units * math.prod(self._part) + self._exchange.scratch_elements(own)
         return elements * DIRECTION_DTYPE.itemsize + own * self._transform.scratch_bytes(self._unit)
 
@@ -57,15 +63,22 @@ class Chunk:
                 self._exchange.apply(self._transform.apply, parts)
 
 
-def chunks_of(params: Sequence[Tensor], transforms: Sequence[Transform]) -> list[Chunk]:
+def chunks_of(pairs: Iterable[tuple[Tensor, Transform]]) -> list[Chunk]:
     """They follow from global shapes, so the ranks that share a unit come to the same ones."""
     kinds: dict[object, list[Chunk]] = defaultdict(list)
-    for row, (param, transform) in enumerate(zip(params, transforms, strict=True)):
+    for row, (param, transform) in enumerate(pairs):
         own = kinds[transform, param.shape, is_distributed(param) and (param.device_mesh, param.placements)]
         if not own or own[-1].is_full:
             own.append(Chunk(transform, param))
         own[-1].rows.append(row)
     return [chunk for own in kinds.values() for chunk in own]
+
+
+def transform_scratch_bytes(pairs: Iterable[tuple[Tensor, Transform | None]], one_by_one: bool) -> int:
+    """The most that a step takes for these parameters' transforms."""
+    own = [(param, transform) for param, transform in pairs if transform]
+    steps = [[pair] for pair in own] if one_by_one else [own]
+    return max((chunk.scratch_bytes() for step in steps for chunk in chunks_of(step)), default=0)
 
 
 class TransformUpdater:

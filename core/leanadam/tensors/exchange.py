@@ -71,7 +71,7 @@ class Exchange:
             sent.copy_(box)
 
     def _deliver(self, mail: Tensor, dim: int) -> Tensor:
-        """`mail` has a slot for each rank. The grid's first dimension goes from receivers to senders, and comes last."""
+        """`mail` has a slot for each rank. The leading dimension turns from receivers to senders, and goes last."""
         received = torch.empty_like(mail)
         torch.distributed.all_to_all_single(received, mail, group=self._mesh.get_group(list(self._splits)[dim]))
         grid = self._grid[dim], self.ranks // self._grid[dim]
