@@ -3,8 +3,8 @@
 Importing this is all it takes, before fairseq or after it, as `--user-dir` does. It imports neither fairseq nor torch.
 """
 
-from leanadam_fairseq import import_hook
+from leanadam_fairseq import on_import
 
-import_hook.install()
+on_import.install()
 
 __all__: list[str] = []

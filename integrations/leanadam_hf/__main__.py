@@ -3,6 +3,8 @@
 python -m leanadam_hf train.py --optim adamw_8bit ...
 torchrun --nproc-per-node 2 -m leanadam_hf train.py --optim adamw_8bit ...
 python -m leanadam_hf -m package.train ...
+
+To have leanadam run paged_adamw_8bit and bitsandbytes' other names too, use: leanadam run python train.py ...
 """
 
 from __future__ import annotations
@@ -10,28 +12,9 @@ from __future__ import annotations
 import os
 import runpy
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
-from typing import Any
 
 from leanadam_hf.registration import EXTENSIONS, extend
-
-
-class _ExtendOnImport:
-    """Waits for the script to import transformers, since it may first set variables such as HF_HOME."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in EXTENSIONS else None
-        if spec is not None:
-            stock = spec.loader.exec_module
-
-            def then_extend(module: ModuleType) -> None:
-                stock(module)
-                extend(module)
-
-            spec.loader.exec_module = then_extend
-        return spec  # type: ignore[no-any-return]
+from leanadam_run.import_hook import ImportHook
 
 
 def main(arguments: list[str]) -> None:
@@ -47,7 +30,8 @@ def main(arguments: list[str]) -> None:
     if not as_module and not os.path.exists(arguments[0]):
         sys.exit(f"leanadam_hf: there is no script {arguments[0]}.")
     sys.argv[:] = [arguments[0], *leading, *arguments[1:]]
-    sys.meta_path.insert(0, _ExtendOnImport())
+    # It waits for the script to import transformers, since the script may first set variables such as HF_HOME.
+    ImportHook(dict.fromkeys(EXTENSIONS, extend)).install()
     if as_module:
         runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
     else:

@@ -44,8 +44,19 @@ class _Choice(tuple[type, dict[str, Any]]):
         return iter((self[0], self[1] | {key: now[key] for key in now if now[key] != self.unedited.get(key)}))
 
 
-def choose(optim: str | leanadam.Config, args: Any, model: Any) -> tuple[type, dict[str, Any]]:
-    """For the arguments and the model as they are now."""
+def choose(
+    optim: str | leanadam.Config,
+    args: Any,
+    model: Any,
+    forced: dict[str, Any] | None = None,
+    built_by: type | None = None,
+) -> tuple[type, dict[str, Any]]:
+    """For the arguments and the model as they are now.
+
+    Args:
+        forced: The options of `leanadam run`, which override `optim_args`.
+        built_by: A class that takes the config's keywords, to use in place of the config's own.
+    """
     import leanadam  # only now, since `python -m leanadam_hf` leaves it to the script to import torch
 
     options = {
@@ -63,16 +74,17 @@ def choose(optim: str | leanadam.Config, args: Any, model: Any) -> tuple[type, d
     config = _with_embedding_state(config_class).parse(args.optim_args or "", **options)
     if config.weight_decay != args.weight_decay:
         raise ValueError("The Trainer would override the optimizer's weight_decay: set it in TrainingArguments alone.")
-    _refuse_conflicts(config.gradients, args)
+    optimizer_class = built_by or config.optimizer_class
+    keywords = config.keywords() | {"announce": True} | (forced or {})
+    _refuse_conflicts(keywords["gradients"], args)
     under_deepspeed.keep_the_choice(args)
-    keywords = config.keywords()
     if config.embedding_state is not None:
         keywords["state_overrides"] = dict.fromkeys(_embedding_weights(model), config.embedding_state)
         if under_deepspeed.config_of(args):
             from leanadam_hf.regrouping import OverridesAsGroups
 
-            return OverridesAsGroups, keywords | {"optimizer_class": config.optimizer_class}
-    return config.optimizer_class, keywords
+            return OverridesAsGroups, keywords | {"optimizer_class": optimizer_class}
+    return optimizer_class, keywords
 
 
 def _refuse_conflicts(gradients: str, args: Any) -> None:
@@ -105,10 +117,13 @@ def _with_embedding_state(base: Any) -> Any:
 
 
 def _embedding_weights(model: Any) -> list[Any]:
-    import torch
-
     if model is None:
         raise ValueError("embedding_state needs the model: pass it to optimizer_cls_and_kwargs.")
-    return [
-        each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding) and each.weight.requires_grad
-    ]
+    return [each.weight for each in embeddings(model)]
+
+
+def embeddings(model: Any) -> list[Any]:
+    """Those that are trained."""
+    import torch
+
+    return [each for each in model.modules() if isinstance(each, torch.nn.Embedding) and each.weight.requires_grad]

@@ -13,35 +13,49 @@ from unittest import mock
 
 from leanadam_hf import under_deepspeed, under_fsdp
 from leanadam_hf.choice import choose
+from leanadam_hf.take_over import NAMES, TORCHAO, choose_stand_in
+from leanadam_run import environment
 
 _log = logging.getLogger("leanadam_hf")
 _undo_by_module: dict[str, ExitStack] = {}
+_takes_over = False
 
+# One follows a name that the Trainer has too, in a pickle. A worker's stock Trainer then shows it in its refusal.
 _OURS = " (needs leanadam_hf.register())"
-"""Follows a name that the Trainer has too, in a pickle. A worker's stock Trainer then shows it in its refusal."""
+_TAKEN_OVER = " (needs leanadam_hf.register(take_over=True))"
 
 
-def register() -> None:
+def register(*, take_over: bool = False) -> None:
     """Makes every name in `leanadam.VARIANTS` an `optim=` value. Call it before building `TrainingArguments`.
 
     `adamw_8bit` stops meaning bitsandbytes, which stays available as `adamw_bnb_8bit`.
+
+    Args:
+        take_over: leanadam also runs the Trainer's names for bitsandbytes' AdamW and Lion, such as
+            `paged_adamw_8bit`, and for torchao's AdamW, until `unregister()`.
     """
     try:
         modules = [importlib.import_module(name) for name in EXTENSIONS]
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"leanadam_hf needs leanadam's 'hf' extra: {error}", name=error.name) from error
+    if take_over and not _takes_over:
+        unregister()
     for module in modules:
-        extend(module)
+        extend(module, take_over)
 
 
 def unregister() -> None:
     """Undoes `register`. Optimizers that exist already keep working."""
+    global _takes_over
+    _takes_over = False
     while _undo_by_module:
         _undo_by_module.popitem()[1].close()
 
 
-def extend(module: Any) -> None:
+def extend(module: Any, take_over: bool = False) -> None:
     """Does one module's part of `register`."""
+    global _takes_over
+    _takes_over |= take_over or environment.is_under_run()
     if module.__name__ not in _undo_by_module:
         with ExitStack() as undo:
             EXTENSIONS[module.__name__](module, undo)
@@ -52,14 +66,14 @@ def _extend_names(module: Any, undo: ExitStack) -> None:
     import leanadam
 
     names = module.OptimizerNames
+    stock_names = {member.value for member in names}
     for name in leanadam.VARIANTS:
-        if name not in {member.value for member in names}:
+        if name not in stock_names:
             _add_member(names, name, undo)
-            continue
-        vars(names(name))["__reduce_ex__"] = functools.partial(_as_text, name + _OURS)
+    # Workers under `leanadam run` are taken over unasked, and its saved arguments stay as the script wrote them.
+    for name in () if environment.is_under_run() else filter(_our_name, stock_names):
+        vars(names(name))["__reduce_ex__"] = functools.partial(_as_text, name + (_TAKEN_OVER if _takes_over else _OURS))
         undo.callback(vars(names(name)).pop, "__reduce_ex__")
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            _log.warning("optim='%s' now means leanadam's optimizer. bitsandbytes' is still 'adamw_bnb_8bit'.", name)
     stock = names._missing_
 
     def missing(cls: Any, value: object) -> Any:
@@ -72,7 +86,27 @@ def _our_name(optim: object) -> str | None:
     import leanadam
 
     name = str(getattr(optim, "value", optim)).removesuffix(_OURS)
+    if _takes_over and name.removesuffix(_TAKEN_OVER) in NAMES:
+        return name.removesuffix(_TAKEN_OVER)
     return leanadam.VARIANTS[name].name if name in leanadam.VARIANTS else None
+
+
+def _choose_ours(name: str, args: Any, model: Any) -> tuple[type, dict[str, Any]]:
+    forced = environment.options()
+    if _takes_over and name in NAMES:
+        return choose_stand_in(name, args, model, forced)
+    environment.report_take_over()
+    return choose(name, args, model, forced)
+
+
+def _say_if_theirs(optim: object) -> None:
+    if (name := getattr(optim, "value", optim)) in NAMES and os.environ.get("RANK", "0") == "0":
+        _log.warning(
+            "optim='%s' trains with %s, and not with leanadam. To switch, start the script with `leanadam run`, or "
+            "call leanadam_hf.register(take_over=True).",
+            name,
+            "torchao" if name in TORCHAO else "bitsandbytes",
+        )
 
 
 def _as_text(text: str, protocol: int) -> tuple[type, tuple[str]]:
@@ -99,7 +133,10 @@ def _extend_trainer(module: Any, undo: ExitStack) -> None:
 
     @functools.wraps(stock_choose)
     def choose_by_name(args: Any, model: Any = None) -> Any:
-        return choose(name, args, model) if (name := _our_name(args.optim)) else stock_choose(args, model)
+        if name := _our_name(args.optim):
+            return _choose_ours(name, args, model)
+        _say_if_theirs(args.optim)
+        return stock_choose(args, model)
 
     @functools.wraps(stock_train)
     def train(self: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -75,7 +75,7 @@ def test_user_dir_where_fairseq_imports_by_itself(data, tmp_path):
         "from fairseq_cli.train import cli_main; cli_main()"
     )
     flags = f"--user-dir {Path(leanadam_fairseq.__file__).parent} --optimizer adamw_8bit"
-    assert "int8 state" in run_python("-c", script, *training_arguments(data, tmp_path, flags))
+    assert "state int8" in run_python("-c", script, *training_arguments(data, tmp_path, flags))
 
 
 def test_spawned_workers_have_the_optimizers(data, tmp_path):

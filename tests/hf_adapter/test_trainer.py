@@ -200,15 +200,13 @@ def test_importing_alone_changes_nothing():
     assert run_python("-c", "import sys, leanadam_hf; print('torch' in sys.modules)").strip() == "False"
 
 
-def test_the_takeover_is_logged_once(tmp_path, caplog):
-    try:
-        for _ in range(2):
-            leanadam_hf.register()
-            make_trainer(tmp_path, optim="adamw_8bit").create_optimizer()
-    finally:
-        leanadam_hf.unregister()
-    (record,) = (record for record in caplog.records if record.name == "leanadam_hf")
-    assert "adamw_bnb_8bit" in record.getMessage()
+@pytest.mark.usefixtures("registered")
+def test_one_line_says_what_runs_and_none_speaks_of_what_does_not(tmp_path, caplog):
+    leanadam_hf.unregister()
+    leanadam_hf.register()
+    make_trainer(tmp_path, optim="adamw_4bit", max_steps=2).train()
+    (line,) = (record.getMessage() for record in caplog.records if record.name.startswith("leanadam"))
+    assert line.startswith("leanadam runs AdamW4bit: state int4")
 
 
 def seq2seq_trainer(folder, **arguments):
@@ -348,5 +346,6 @@ def test_all_of_the_above_on_transformers_4():
         "import sys, pytest, transformers; assert transformers.__version__ < '5'; sys.exit(pytest.main(sys.argv[1:]))"
     )
     selection = "not transformers_4 and not torchrun and not accelerate_loop"
+    files = (__file__, Path(__file__).with_name("test_take_over.py"))
     environment = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    assert " passed" in run_python("-c", script, __file__, "-qp", "no:cacheprovider", "-k", selection, **environment)
+    assert " passed" in run_python("-c", script, *files, "-qp", "no:cacheprovider", "-k", selection, **environment)

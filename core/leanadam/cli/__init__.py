@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import leanadam
-from leanadam.cli import convert, info, inspect, plan
+from leanadam.cli import convert, info, inspect, plan, run
 
-_COMMANDS = {"plan": plan, "info": info, "inspect": inspect, "convert": convert}
+_COMMANDS = {"run": run, "plan": plan, "info": info, "inspect": inspect, "convert": convert}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -4,48 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import importlib.util
-import sys
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from leanadam_run.import_hook import ImportHook
 
 _PACKAGES = ("fairseq", "hydra")
 
 
 def install() -> None:
-    if "fairseq" in sys.modules:
-        _extend_fairseq()
-    else:
-        sys.meta_path.insert(0, _Finder())
-
-
-class _Finder:
-    def __init__(self) -> None:
-        self._searching = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in _PACKAGES or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or spec.origin is None:
-            return spec
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_extend(module: ModuleType) -> None:
-            with _hashable_dataclasses():
-                execute(module)
-            if name == "fairseq":
-                _extend_fairseq()
-
-        loader.exec_module = execute_and_extend
-        return spec
+    ImportHook({"fairseq": _extend_fairseq, "hydra": lambda _: None}, during=_hashable_dataclasses).install()
 
 
 @contextlib.contextmanager
@@ -69,7 +38,7 @@ def _hashable_dataclasses() -> Iterator[None]:
         dataclasses.dataclass = stock
 
 
-def _extend_fairseq() -> None:
+def _extend_fairseq(_: ModuleType) -> None:
     from leanadam_fairseq import compatibility, fully_sharded, optimizers, trainer
 
     compatibility.apply()
