@@ -15,6 +15,7 @@ from torch import nn
 
 from leanadam.options.checks import one_of
 from leanadam.planner import OPTIMIZERS, plan_model
+from leanadam.planner.lora import ALL_LINEAR
 from leanadam.planner.models import Model
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -25,14 +26,19 @@ _MOST_REPEATS = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder with a config.json, or a count of parameters such as 8B")
-    parser.add_argument("--gpu", required=True, metavar="SIZE", help="the memory of one GPU, such as 24GB")
-    parser.add_argument("--ram", required=True, metavar="SIZE", help="the machine's memory, such as 64GB")
+    parser.add_argument("--gpu", help="one GPU's name or memory, such as RTX4090 or 24GB (default: this machine's)")
+    parser.add_argument("--ram", metavar="SIZE", help="the host's memory, such as 64GB (default: this machine's)")
     parser.add_argument("--gpus", type=int, default=1, metavar="N", help="more than one means FSDP2")
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="of a micro-batch (default: 1)")
     parser.add_argument("--sequence-length", "--seq-len", type=int, default=2048, metavar="N", help="(default: 2048)")
     parser.add_argument("--no-activation-checkpointing", action="store_true")
     parser.add_argument("--dtype", default="bf16", help="of the weights: bf16 (the default), fp16 or fp32")
     parser.add_argument("--optimizer", default="lean_adamw", help=f"{' or '.join(OPTIMIZERS)} (default: lean_adamw)")
+    parser.add_argument("--lora-rank", type=int, metavar="N", help="freeze the model, and train LoRA adapters")
+    parser.add_argument(
+        "--lora-modules", default=ALL_LINEAR, metavar="NAMES", help=f"such as q_proj,v_proj (default: {ALL_LINEAR})"
+    )
+    parser.add_argument("--qlora", action="store_true", help="hold the frozen model in 4 bits")
     parser.add_argument("--json", action="store_true", help="print the same as JSON, with the lines of every row")
 
 
@@ -44,14 +50,18 @@ def run(args: argparse.Namespace) -> None:
         _model_for(args.model.strip(), _DTYPES[one_of("--dtype", name, _DTYPES)]),
         args.gpu,
         args.ram,
-        args.gpus,
-        args.batch_size,
-        args.sequence_length,
-        not args.no_activation_checkpointing,
-        args.optimizer,
+        gpus=args.gpus,
+        batch_size=args.batch_size,
+        sequence_length=args.sequence_length,
+        activation_checkpointing=not args.no_activation_checkpointing,
+        optimizer=args.optimizer,
+        lora_rank=args.lora_rank,
+        lora_modules=args.lora_modules,
+        qlora=args.qlora,
     )
     rows = [dataclasses.asdict(each) | {"lines": each.lines()} for each in report.configurations]
-    print(json.dumps(dataclasses.asdict(report) | {"configurations": rows}, indent=2) if args.json else report)
+    whole = dataclasses.asdict(report) | {"configurations": rows, "suggested_batch_size": report.suggested_batch_size}
+    print(json.dumps(whole, indent=2) if args.json else report)
 
 
 def _model_for(model: str, dtype: torch.dtype) -> Model:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import mmap
 import os
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,8 +33,18 @@ def aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
+def total_bytes() -> int:
+    """The machine's memory, or the container's limit if that is less."""
+    if sys.platform == "win32":
+        return _windows_memory()[0]
+    limits = (_read(_CGROUP / name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(int(each) for each in limits if each.isdigit())])
+
+
 def available_bytes() -> int | None:
-    """What the system and the container's limit both still allow. `None` where there is no /proc."""
+    """What the system and the container's limit both still allow. `None` on macOS, which compresses memory."""
+    if sys.platform == "win32":
+        return _windows_memory()[1]
     figures = [1024 * int(size) for size in re.findall(r"MemAvailable:\s*(\d+)", _read(_MEMINFO))]
     for folder, limit_file, used_file, cache_key in (
         (_CGROUP, "memory.max", "memory.current", ""),
@@ -161,6 +173,13 @@ def _first_fit(indices: Sequence[int], sizes: Sequence[int], room: int) -> list[
             chosen.append(index)
             room -= aligned(sizes[index])
     return chosen
+
+
+def _windows_memory() -> tuple[int, int]:
+    """Physical memory: all of it, and what is available."""
+    status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+    ctypes.CDLL("kernel32").GlobalMemoryStatusEx(status)
+    return status[1], status[2]
 
 
 def _read(path: Path) -> str:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
 from leanadam.config import VARIANTS
-from leanadam.options.checks import integer, one_of
-from leanadam.options.text import parse_size
+from leanadam.options.checks import flag, integer, one_of
 from leanadam.planner.estimates import Job, configurations_for, estimate
+from leanadam.planner.lora import ALL_LINEAR, read_modules, with_lora
+from leanadam.planner.machine import read_gpu, read_ram
 from leanadam.planner.models import Model
 from leanadam.planner.report import PlanReport
 
@@ -20,8 +22,8 @@ OPTIMIZERS = tuple(name for name in VARIANTS if name.startswith("lean_"))
 
 def plan(
     module: nn.Module,
-    gpu: int | str,
-    ram: int | str,
+    gpu: int | str | None = None,
+    ram: int | str | None = None,
     *,
     gpus: int = 1,
     batch_size: int = 1,
@@ -29,50 +31,80 @@ def plan(
     activation_checkpointing: bool = True,
     dtype: torch.dtype | None = None,
     optimizer: str = "lean_adamw",
+    lora_rank: int | None = None,
+    lora_modules: str | Iterable[str] = ALL_LINEAR,
+    qlora: bool = False,
 ) -> PlanReport:
     """A printable report of the memory and the added time of each sensible configuration, and which of them fit.
 
     Args:
-        gpu: The memory of one GPU, in bytes or as text such as `"24GB"`.
-        ram: The host's memory, which all the GPUs share.
+        gpu: One GPU's name, such as `"RTX 4090"`, or its memory, in bytes or as `"24GB"`. `None` is this machine's.
+        ram: The host's memory, which all the GPUs share. `None` is this machine's.
         gpus: More than one means FSDP2, on one machine.
         batch_size: Of a micro-batch on one GPU. This and the next two serve the estimate of activations.
         dtype: That the weights will be trained in. `None` is each parameter's own.
         optimizer: The rule's name in the frameworks, which starts with `lean_`.
+        lora_rank: Freezes the model, and trains LoRA adapters of this rank. Leave it out for a model that has them.
+        lora_modules: The modules that get adapters, as in peft's `target_modules`.
+        qlora: Holds the frozen model in bitsandbytes' 4 bits, with double quantization.
     """
     if not isinstance(module, nn.Module):
         raise ValueError(f"plan() takes a torch.nn.Module, not a {type(module).__name__}. `leanadam plan` takes names.")
-    model = Model.of(module, dtype)
-    return plan_model(model, gpu, ram, gpus, batch_size, sequence_length, activation_checkpointing, optimizer)
+    return plan_model(
+        Model.of(module, dtype),
+        gpu,
+        ram,
+        gpus=gpus,
+        batch_size=batch_size,
+        sequence_length=sequence_length,
+        activation_checkpointing=activation_checkpointing,
+        optimizer=optimizer,
+        lora_rank=lora_rank,
+        lora_modules=lora_modules,
+        qlora=qlora,
+    )
 
 
 def plan_model(
     model: Model,
-    gpu: int | str,
-    ram: int | str,
+    gpu: int | str | None,
+    ram: int | str | None,
+    *,
     gpus: int,
     batch_size: int,
     sequence_length: int,
     activation_checkpointing: bool,
     optimizer: str,
+    lora_rank: int | None,
+    lora_modules: str | Iterable[str],
+    qlora: bool,
 ) -> PlanReport:
     """`plan`, for a model that need not have been built."""
     counts = {"gpus": gpus, "batch_size": batch_size, "sequence_length": sequence_length}
     gpus, batch_size, sequence_length = (integer(name, count, 1, 2**31) for name, count in counts.items())
+    modules, qlora = read_modules(lora_modules), flag("qlora", qlora)
+    if lora_rank is not None:
+        model = with_lora(model, lora_rank := integer("lora_rank", lora_rank, 1, 2**16), modules, qlora)
+    elif qlora or modules != (ALL_LINEAR,):
+        raise ValueError(f"{'qlora' if qlora else 'lora_modules'} needs lora_rank too, as in --lora-rank 16.")
+    if not model.trainable:
+        raise ValueError("The model has no parameter that requires a gradient.")
+    card = read_gpu(gpu, gpus)
     job = Job(
         model,
-        _size("gpu", gpu),
-        _size("ram", ram),
+        card.usable_bytes,
+        read_ram(ram),
         gpus,
         batch_size * sequence_length,
         activation_checkpointing,
         one_of("optimizer", optimizer, OPTIMIZERS),
     )
-    rows = [estimate(job, options) for options in configurations_for(job.optimizer)]
+    refused = ("disk",) if ram is None and sys.platform == "win32" else ()
+    rows = [estimate(job, each) for each in configurations_for(job.optimizer) if each.get("placement") not in refused]
     rows.sort(key=lambda row: (row.options.get("gradients") == "release", row.estimated_added_seconds))
     return PlanReport(
-        job.model.parameters,
-        job.model.trainable,
+        model.parameters,
+        model.trainable,
         job.gpu,
         job.ram,
         gpus,
@@ -80,11 +112,9 @@ def plan_model(
         sequence_length,
         activation_checkpointing,
         tuple(rows),
+        gpu_name=card.name,
+        from_this_machine=tuple(name for name, given in (("gpu", gpu), ("ram", ram)) if given is None),
+        lora_rank=lora_rank,
+        lora_modules=modules if lora_rank else (),
+        qlora=qlora,
     )
-
-
-def _size(option: str, value: Any) -> int:
-    size = parse_size(value) if isinstance(value, str) else value
-    if not isinstance(size, int | float) or not 10**6 <= size < 2**60:
-        raise ValueError(f"Invalid {option}: {value!r}. Give a size with its unit, such as '24GB' or '80GiB'.")
-    return int(size)

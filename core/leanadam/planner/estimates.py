@@ -84,15 +84,19 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
         gradients += min(DEFAULT_BUFFER_BYTES, largest)
     if job.gpus > 1:  # FSDP2 holds two layers whole, and the embeddings, and one layer's whole gradients
         layer = _shard_bytes(counts, 1) // job.model.layers
-        weights, gradients = weights + 2 * layer + 2 * largest, gradients + layer
+        weights += 2 * layer + 2 * max(weight.nbytes for weight in counts)
+        gradients += _shard_bytes(trained, 1) // job.model.layers
+    # bitsandbytes expands each 4-bit matrix for the time of a product.
+    expanded = max((weight.size * weight.dtype.itemsize for weight in counts if weight.scales), default=0)
     activations = _activation_bytes(job)
-    device = weights + gradients + optimizer["device"] + activations + _RUNTIME_DEVICE_BYTES
+    device = weights + expanded + gradients + optimizer["device"] + activations + _RUNTIME_DEVICE_BYTES
     host = job.gpus * (optimizer["host"] + _RUNTIME_HOST_BYTES)
+    passes = 1 + job.checkpointing  # through a frozen weight. A trained one takes another, for its gradient
     volumes = Volumes(
         state=optimizer["offloaded state"] if "placement" in options else 0,
         weights=_shard_bytes(trained, job.gpus),
         largest_share=largest / _shard_bytes(trained, 1),
-        backward_operations=(4 + 2 * job.checkpointing) * job.tokens * sum(n * each.size for each, n in counts.items()),
+        backward_operations=2 * job.tokens * sum(n * each.size * (passes + each.trains) for each, n in counts.items()),
         gpus=job.gpus,
     )
     return Estimate(

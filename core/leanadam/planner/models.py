@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
+
+from leanadam.tensors.layout import ceil_div
 
 _MOST_PARAMETERS = 10**13
 
@@ -16,6 +19,14 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     trains: bool
+    scales: Literal["fp32", "int8"] | None = None
+    """Those of a weight that bitsandbytes holds in 4 bits, whose `dtype` is then the one that it is expanded to."""
+
+    @classmethod
+    def of(cls, param: nn.Parameter, dtype: torch.dtype | None) -> Weight:
+        if packed := getattr(param, "quant_state", None):
+            return cls(tuple(packed.shape), dtype or packed.dtype, False, "int8" if packed.nested else "fp32")
+        return cls(tuple(param.shape), (param.is_floating_point() and dtype) or param.dtype, param.requires_grad)
 
     @property
     def size(self) -> int:
@@ -23,11 +34,31 @@ class Weight(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        if self.scales is None:
+            return self.size * self.dtype.itemsize
+        blocks = ceil_div(self.size, 64)
+        # Double quantization has an fp32 scale for 256 scales, a table of 256 values and an offset.
+        scales = 4 * blocks if self.scales == "fp32" else blocks + 4 * (ceil_div(blocks, 256) + 256 + 1)
+        return ceil_div(self.size, 2) + scales + 4 * 16
 
     def on_first_of(self, ranks: int) -> Weight:
         """The first rank's shard, which is the largest."""
         return self._replace(shape=(-(-self.shape[0] // ranks), *self.shape[1:])) if self.shape else self
+
+
+class Matrix(NamedTuple):
+    """A linear layer, an embedding, a stack of experts or their router."""
+
+    name: str
+    position: int
+    """Of its weight, among the model's."""
+    inputs: int
+    outputs: int
+    is_hidden: bool
+    """Whether it is a linear layer other than the output layer."""
+    is_quantizable: bool
+    stacked: int = 1
+    """How many layers it stands for, each of which gets the whole rank."""
 
 
 class Model(NamedTuple):
@@ -35,15 +66,11 @@ class Model(NamedTuple):
     width: int
     layers: int
     vocabulary: int
+    matrices: tuple[Matrix, ...]
 
     @classmethod
     def of(cls, module: nn.Module, dtype: torch.dtype | None) -> Model:
-        weights = tuple(
-            Weight(tuple(each.shape), (each.is_floating_point() and dtype) or each.dtype, each.requires_grad)
-            for each in module.parameters()
-        )
-        if not any(weight.trains for weight in weights):
-            raise ValueError(f"{type(module).__name__} has no parameter that requires a gradient.")
+        weights = tuple(Weight.of(each, dtype) for each in module.parameters())
         if (count := sum(weight.size for weight in weights)) > _MOST_PARAMETERS:
             raise ValueError(f"{type(module).__name__} has {count:.3g} parameters, and the planner takes at most 10T.")
         vocabulary = max(
@@ -56,7 +83,8 @@ class Model(NamedTuple):
         width = max(min(sides, key=lambda side: (-sides[side], side), default=1), 1)
         stacked = sum(_layers_in(each, len(weights)) for each in module.modules())
         inner = sum(weight.size for weight in weights if vocabulary not in weight.shape)
-        return cls(weights, width, stacked or max(round(inner / (12 * width**2)), 1), vocabulary)
+        matrices = tuple(_matrices_in(module, weights))
+        return cls(weights, width, stacked or max(round(inner / (12 * width**2)), 1), vocabulary, matrices)
 
     @classmethod
     def typical(cls, count: float, dtype: torch.dtype) -> Model:
@@ -67,9 +95,23 @@ class Model(NamedTuple):
         vocabulary = min(128256, int(count / 7 / width))
         inner = count - 2 * vocabulary * width
         layers = max(round(inner / (13 * width**2)), 1)
-        embedding = Weight((vocabulary, width), dtype, True)
-        matrix = Weight((round(inner / layers / width / 4), width), dtype, True)
-        return cls((embedding, *[matrix] * (4 * layers), embedding), width, layers, vocabulary)
+        narrow, wide = width // 4, round((inner / layers / width - 2.5 * width) / 3 / 16) * 16
+        layer = {
+            "self_attn.q_proj": (width, width),
+            "self_attn.k_proj": (narrow, width),
+            "self_attn.v_proj": (narrow, width),
+            "self_attn.o_proj": (width, width),
+            "mlp.gate_proj": (wide, width),
+            "mlp.up_proj": (wide, width),
+            "mlp.down_proj": (width, wide),
+        }
+        hidden = {f"model.layers.{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
+        shapes = {"model.embed_tokens": (vocabulary, width), **hidden, "lm_head": (vocabulary, width)}
+        matrices = tuple(
+            Matrix(name, position, columns, rows, name in hidden, name in hidden)
+            for position, (name, (rows, columns)) in enumerate(shapes.items())
+        )
+        return cls(tuple(Weight(shape, dtype, True) for shape in shapes.values()), width, layers, vocabulary, matrices)
 
     @property
     def parameters(self) -> int:
@@ -78,6 +120,30 @@ class Model(NamedTuple):
     @property
     def trainable(self) -> int:
         return sum(weight.size for weight in self.weights if weight.trains)
+
+
+def _matrices_in(model: nn.Module, weights: tuple[Weight, ...]) -> Iterator[Matrix]:
+    """transformers quantizes only plain hidden layers, and not those that the model wants in fp32."""
+    positions = {param: position for position, param in enumerate(model.parameters())}
+    output = getattr(model, "get_output_embeddings", lambda: None)()
+    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    for name, module in model.named_modules():
+        is_conv1d = type(module).__name__ == "Conv1D"  # GPT-2's linear layer, which is stored transposed
+        is_linear = is_conv1d or isinstance(module, nn.Linear)
+        if (is_linear or isinstance(module, nn.Embedding)) and module.weight in positions:
+            position, is_hidden = positions[module.weight], is_linear and module is not output
+            is_plain = (is_conv1d or type(module) is nn.Linear) and in_fp32.isdisjoint(name.split("."))
+            if len(shape := weights[position].shape) == 2:
+                inputs, outputs = shape[::-1] if isinstance(module, nn.Linear) else shape
+                yield Matrix(name, position, inputs, outputs, is_hidden, is_hidden and is_plain)
+        elif name.endswith((".experts", ".gate")):
+            for own, param in module.named_parameters(recurse=False):
+                if param.ndim == 3:
+                    experts, outputs, inputs = param.shape
+                    stacked = experts * (2 if own == "gate_up_proj" else 1)
+                    yield Matrix(f"{name}.{own}", positions[param], inputs, outputs, True, False, stacked)
+                elif own == "weight" and param.ndim == 2:
+                    yield Matrix(name, positions[param], param.shape[1], param.shape[0], True, False)
 
 
 def _layers_in(module: nn.Module, tensors: int) -> int:
