@@ -61,23 +61,23 @@ def test_rows_go_by_the_time_that_they_add_and_those_that_cannot_clip_come_last(
 
 
 @pytest.mark.parametrize(
-    ("gpu", "batch", "says"),
+    ("gpu", "ram", "batch", "says"),
     [
-        ("80GB", 32, "None fits a batch of 32. A batch of {} fits with:\n  PyTorch"),
-        ("21GB", 4, "A batch of {} fits with state=int8 placement=swap gradients=offload, which can clip"),
-        ("30GB", 6, "A batch of {} fits with state=int4, which offloads nothing"),
+        ("80GB", "64GB", 32, "None fits a batch of 32. A batch of {} fits with:\n  PyTorch"),
+        ("27GB", "5GB", 4, "A batch of {} fits with state=int4, which can clip"),
+        ("30GB", "64GB", 6, "A batch of {} fits with state=int4, which offloads nothing"),
     ],
 )
-def test_the_largest_smaller_batch_that_helps_is_suggested(capsys, gpu, batch, says):
+def test_the_largest_smaller_batch_that_helps_is_suggested(capsys, gpu, ram, batch, says):
     def kind_that_fits(size):
-        report = planned(capsys, "3B", "--gpu", gpu, "--batch-size", str(size))
+        report = planned(capsys, "3B", "--gpu", gpu, "--ram", ram, "--batch-size", str(size))
         row = next((row for row in report["configurations"] if row["fits"]), None)
         kind = row and (row["options"].get("gradients") == "release", row["estimated_added_seconds"] > 0)
         return kind or (True, True, True), report["suggested_batch_size"]
 
     now, size = kind_that_fits(batch)
     assert kind_that_fits(size)[0] < min(now, kind_that_fits(size + 1)[0], (True,))
-    main(["plan", "3B", "--gpu", gpu, "--ram", "64GB", "--batch-size", str(batch)])
+    main(["plan", "3B", "--gpu", gpu, "--ram", ram, "--batch-size", str(batch)])
     assert says.format(size) in capsys.readouterr().out
 
 

@@ -92,7 +92,7 @@ class PlanReport:
         better = [row for row in self.configurations if _cost(row) < now and largest_batch(row) >= 1]
         # A smaller batch calls for accumulation, so `release` is the last resort.
         row = max(better, key=lambda row: (_cost(row) != _RELEASES, largest_batch(row)), default=None)
-        return row and (largest_batch(row), row)
+        return (largest_batch(row), row) if row else None
 
     def _premises(self) -> list[str]:
         first = self.configurations[0]
