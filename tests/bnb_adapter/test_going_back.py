@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import leanadam
+import leanadam_bnb
 from leanadam.cli import main
 from leanadam.formats import FORMATS
 from support import lightning_runs
@@ -136,12 +137,12 @@ def test_what_it_cant_continue_is_refused_by_name(build, cause, continued, tmp_p
 
 def test_lightning_resumes(tmp_path):
     trainer, module = lightning_runs.make_trainer(max_epochs=1), lightning_runs.make_module()
-    module.configure_optimizers = lambda: leanadam.AdamW8bit(module.parameters(), lr=0.003)
+    module.configure_optimizers = lambda: leanadam_bnb.optim.AdamW8bit(module.parameters(), lr=0.003)
     trainer.fit(module, batches())
     trainer.save_checkpoint(tmp_path / "ours.ckpt")
     convert(tmp_path / "ours.ckpt", tmp_path / "theirs.ckpt")
     start, ends = module.network[0].weight.detach().clone(), []
-    for name, library in (("ours", leanadam), ("theirs", bitsandbytes.optim)):
+    for name, library in (("ours", leanadam_bnb.optim), ("theirs", bitsandbytes.optim)):
         module.configure_optimizers = lambda library=library: library.AdamW8bit(module.parameters())
         lightning_runs.make_trainer().fit(module, batches(), ckpt_path=tmp_path / f"{name}.ckpt")
         ends.append(module.network[0].weight.detach() - start)

@@ -43,9 +43,12 @@ class Optimizer8bit(leanadam.Optimizer, metaclass=_InPlaceOfBitsandbytes):
         """`given` is the `locals()` of a subclass's constructor."""
         options = {key: given[key] for key in given.keys() - {"self", "options", "__class__"}} | given["options"]
         arguments.check(options)
-        if self._BITS == 32 and options.get("optim_bits", 32) != 32:
-            raise ValueError(f"{type(self).__name__} has 32-bit state: drop optim_bits, or use the 8-bit class.")
-        own = {key: options.pop(key, default) for key, default in arguments.ARGS.items()}
+        default = 32 if "optim_bits" in given else None  # even in the signatures of the 8-bit classes
+        if self._BITS and options.get("optim_bits") not in (self._BITS, default):
+            raise ValueError(
+                f"{type(self).__name__} has {self._BITS}-bit state: drop optim_bits, or use another class."
+            )
+        own = {key: options.pop(key, value) for key, value in arguments.ARGS.items()}
         own["optim_bits"], args = self._BITS or own["optim_bits"], options.pop("args")
         self.args = SimpleNamespace(**{key: getattr(args, key, value) for key, value in own.items()})
         arguments.check(vars(self.args))
