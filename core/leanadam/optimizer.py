@@ -20,6 +20,7 @@ from leanadam.checkpoint.entries import read_if_saved
 from leanadam.checkpoint.export import decoded, export_state, pack, torch_entries, torch_group
 from leanadam.checkpoint.load import load
 from leanadam.checkpoint.zero import load_own_part
+from leanadam.options.checks import naming_our_keywords
 from leanadam.options.groups import (
     GROUP_KEYS,
     Groups,
@@ -88,6 +89,7 @@ class Optimizer(torch.optim.Optimizer):
     _OTHER_RULES_KEYS: ClassVar[tuple[str, ...]] = ()
     """Defaults for the groups that have another rule, each named by that rule and its key, as in `adam_eps`."""
 
+    @naming_our_keywords
     def __init__(self, params: ParamsT, **options: Any) -> None:
         if not hasattr(self, "_RULE"):
             raise TypeError("leanadam.Optimizer is the base of the optimizers: build one of those, such as AdamW8bit.")
@@ -341,6 +343,7 @@ class Adam(Optimizer):
 
     _RULE = "adam"
 
+    @naming_our_keywords
     def __init__(
         self,
         params: ParamsT,

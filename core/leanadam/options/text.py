@@ -8,7 +8,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from leanadam.options.checks import one_of, suggestion
+from leanadam.options.checks import OTHERS_KEYWORDS, one_of, suggestion
 
 _TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 _SIZE = re.compile(r"(\d+\.?\d*)\s*([kmgt])(i)?b?", re.IGNORECASE)
@@ -32,7 +32,7 @@ def parse_options(options: str | Mapping[str, Any], hints: Mapping[str, Any], ow
     parsed = {}
     for key, value in (split_options(options) if isinstance(options, str) else _by_key(options.items())).items():
         if key not in hints:
-            raise ValueError(f"{owner} has no option '{key}'. {suggestion(key, hints)}")
+            raise ValueError(f"{owner} has no option '{key}'. {OTHERS_KEYWORDS.get(key) or suggestion(key, hints)}")
         parsed[key] = _parse_value(key, value, hints[key])
     return parsed
 
