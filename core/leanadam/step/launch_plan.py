@@ -20,6 +20,7 @@ from leanadam.gradients import GradOf, refuse_gradient
 from leanadam.options.groups import Member
 from leanadam.placement import Placement
 from leanadam.state.entry import ParamState
+from leanadam.state.sharing import SharingCheck
 from leanadam.state.table import Arrival, State, StateTable
 from leanadam.step.batch import Batch, Options
 from leanadam.step.transform import Chunk, chunks_of
@@ -50,10 +51,13 @@ class LaunchPlan:
         self._arrivals: list[Arrival] = []
         self._batches: dict[object, tuple[Batch, list[int]]] = {}
         """With the places of its parameters among all."""
+        sharing = SharingCheck()
         for member, grad in ((member, grad) for member in among if (grad := grad_of(member.param)) is not None):
             param, own = member.param, options[member.group_number]
             refuse_gradient(member, grad)
-            if isinstance(stored := table.check(member, own, state.get(param)), Arrival):
+            stored = table.check(member, own, entry := state.get(param))
+            sharing.add(member, entry, stored.source.stored if isinstance(stored, Arrival) else stored)
+            if isinstance(stored, Arrival):
                 self._arrivals.append(stored)
                 stored = stored.target
             self.codings.add(stored.coding)
@@ -84,6 +88,10 @@ class LaunchPlan:
         """Each batch, with its part of each of these lists, which have an item for each parameter."""
         for batch, places in self._batches.values():
             yield batch, *(each if len(self._batches) == 1 else [each[place] for place in places] for each in lists)
+
+    def has_arrivals(self) -> bool:
+        """Whether `admit` has any state to allocate or convert."""
+        return bool(self._arrivals)
 
     def admit(self, state: State, table: StateTable) -> list[ParamState]:
         """Allocates or converts whatever state needs it, and returns each parameter's entry."""

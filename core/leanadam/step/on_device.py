@@ -68,7 +68,10 @@ class DevicePath:
         """From the first step that the host would have to wait for. It then goes on, since it has the counts."""
         numbers = (*(norm for _, norm in demands), *(each.hyperparameters.lr for each in options.values()))
         self._is_chosen |= any(isinstance(each, Tensor) for each in numbers)
-        return self._is_open and self._is_chosen and not obstacle(plan)
+        if not (self._is_open and self._is_chosen) or obstacle(plan):
+            return False
+        # A skipped step must create no state, and creating state waits for the device in any case.
+        return not plan.has_arrivals() or all(math.isfinite(each) for each in numbers)
 
     def run(self, plan: LaunchPlan, parts: Parts, options: Options, demands: Demands) -> None:
         if (step := self._steps.get(plan)) is None:
@@ -87,6 +90,9 @@ class DevicePath:
         Nothing tells when a graph is dropped, and they last as long as the optimizer.
         """
         self._captured += owners
+
+    def is_captured(self) -> bool:
+        return bool(self._captured)
 
     def evict(self) -> None:
         """Leaves nothing on the device but the plans' tables."""
