@@ -63,14 +63,11 @@ def whole_being_loaded(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, A
     return None
 
 
-def calling_deepspeed() -> Any:
-    """DeepSpeed's ZeRO wrapper, or `None`. It swaps the parameters for flat partitions, which look like any vector."""
-    frames = frames_of("deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer")
-    return next((frame.f_locals["self"] for frame in frames if "self" in frame.f_locals), None)
-
-
 def is_read_for_a_replacement() -> bool:
-    """Whether accelerate is what reads an optimizer's `defaults`, to build another and never use this one again."""
+    """Whether accelerate is what reads an optimizer's `defaults`, to build another and never use this one again.
+
+    It leaves no other trace. This only refuses, and the keyword is DeepSpeed's `"zero_force_ds_cpu_optimizer": false`.
+    """
     return sys._getframe(2).f_globals.get("__name__") == "accelerate.utils.deepspeed"
 
 

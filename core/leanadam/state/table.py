@@ -18,7 +18,7 @@ from leanadam.options.groups import GroupOptions, Member, refuse_format, rule_of
 from leanadam.options.table import OPTIONS
 from leanadam.placement import Placement
 from leanadam.rules import Rule
-from leanadam.state.callers import ZeroWrapper, calling_deepspeed
+from leanadam.state.callers import ZeroWrapper
 from leanadam.state.convert import convert, obstacle
 from leanadam.state.entry import ParamState, Purpose
 from leanadam.state.homes import Home, home_for, is_pooled
@@ -28,6 +28,7 @@ from leanadam.state.source import Source
 from leanadam.state.streams import new_streams
 from leanadam.state.values import UnreadableError
 from leanadam.tensors.flat import is_flattened
+from leanadam.tensors.partitions import Partitions
 from leanadam.tensors.shards import Shard, local, shard_of
 from leanadam.weights import WIDE
 
@@ -53,7 +54,7 @@ class StateTable:
         self._identity = object()
         self._last: dict[Tensor, Stored] = {}
         """Each parameter's state without its moments: the weights' extra bits outlast an entry that is cleared."""
-        self._partitions: dict[int, int] = {}
+        self.partitions = Partitions()
         self.overrides: Mapping[int, str] = {}
         """Formats by position, which outlasts a wrapper's swapping of the parameters."""
         self.choose_state: Callable[[Tensor, dict[str, Any]], str | None] = lambda param, group: None
@@ -137,8 +138,8 @@ class StateTable:
         positions = {
             each.param: self._zero.position(each.param) if self._zero else each.position for each, _ in sources
         }
-        if positions and calling_deepspeed() is not None:
-            positions = {param: self._partition_number(param) for param in positions}
+        if self.partitions.are_among(positions):
+            positions = {param: self.partitions.number(param) for param in positions}
         if fresh := {
             each.param: own.extra_bits.values() for each, own in sources if own.stream is None and not own.step
         }:
@@ -200,10 +201,6 @@ class StateTable:
         self.fill(entry, stored, source, member)
         entry.purpose, entry.exports = self._purpose(member, options), exports
         state[member.param] = entry
-
-    def _partition_number(self, partition: Tensor) -> int:
-        """Among those of all ranks. Each is stepped at position 0, and two may well hold equal weights."""
-        return (torch.distributed.get_rank() << 16) + self._partitions.setdefault(id(partition), len(self._partitions))
 
     def _purpose(self, member: Member, options: GroupOptions) -> Purpose:
         param, storage = member.param, self._storage(member, options)

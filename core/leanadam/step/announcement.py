@@ -13,15 +13,15 @@ from torch import Tensor
 from leanadam.options.checks import readable_size
 from leanadam.options.keywords import Settings
 from leanadam.step.batch import Options
-from leanadam.step.partitions import partition_count
+from leanadam.tensors.partitions import Partitions
 
 _LOG = logging.getLogger("leanadam")
 _FP32_ADAM_BYTES = 8
 
 
 class Announcement:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, partitions: Partitions) -> None:
+        self._settings, self._partitions = settings, partitions
         self._is_due = settings["announce"]
         self._known = 0
         """The tensors that had state after the last step."""
@@ -31,7 +31,7 @@ class Announcement:
         if not self._is_due or all(_is_zero(each.hyperparameters.lr) for each in options.values()):
             return
         before, self._known = self._known, sum(map(bool, optimizer.state.values()))
-        if not self._known or before < self._known < partition_count():
+        if not self._known or before < self._known < self._partitions.count():
             return
         self._is_due = False
         line = self._line(optimizer)  # on every rank, in case reading the state takes them all

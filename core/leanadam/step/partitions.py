@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
+
+from torch import Tensor
 
 from leanadam.formats import FP32
 from leanadam.options.keywords import Settings
-from leanadam.state.callers import calling_deepspeed
+from leanadam.state.table import StateTable
 from leanadam.step.batch import Options
 
 
-def partition_count() -> int:
-    """The calls of `step()` that make one of the calling engine's steps, or 0 if there is no engine."""
-    zero = calling_deepspeed()
-    return len(getattr(zero, "fp32_partitioned_groups_flat", getattr(zero, "single_partition_of_fp32_groups", ())))
-
-
-def refuse_under_deepspeed(options: Options, settings: Settings, overrides: Mapping[int, str]) -> None:
-    if (zero := calling_deepspeed()) is None:
+def refuse_under_deepspeed(params: Iterable[Tensor], options: Options, settings: Settings, table: StateTable) -> None:
+    if not table.partitions.are_among(params):
         return
+    zero = table.partitions.wrapper()
     whole = [each.rule.name for each in options.values() if each.rule.needs_whole_tensors]
     is_plain = settings["placement"] == "device" and all(each.storage.format is FP32 for each in options.values())
     faults = {
@@ -26,7 +23,7 @@ def refuse_under_deepspeed(options: Options, settings: Settings, overrides: Mapp
         "max_grad_norm would see one partition. Use DeepSpeed's gradient_clipping": (
             settings["max_grad_norm"] is not None and settings["process_group"] is None
         ),
-        "state_overrides can't find its parameters. Put them in a group with a 'state' of its own": overrides,
+        "state_overrides can't find its parameters. Put them in a group with a 'state' of its own": (table.overrides),
         "it takes the gradients itself. Use gradients='keep', with its offload_optimizer to move them to the host": (
             settings["gradients"] != "keep"
         ),

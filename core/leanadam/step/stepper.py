@@ -44,7 +44,7 @@ class Stepper:
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
         self._device_path = DevicePath(settings, self.backends, self.placement)
-        self._announcement = Announcement(settings)
+        self._announcement = Announcement(settings, self.table.partitions)
         self._knows_ranks = False
         """Those that the gradient norm is taken over."""
         self._must_move = False
@@ -55,6 +55,7 @@ class Stepper:
         if self.settings["placement"] in ("cpu", "disk") and self.settings["cpu_threads"] is None:
             _mention_one_thread()
         self._meet_fsdp1(optimizer.param_groups, clips=False)
+        self.table.partitions.watch(member.param for member in members(optimizer.param_groups))
 
     @_disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -65,7 +66,7 @@ class Stepper:
         if not self._plans:
             self._meet_fsdp1(groups, clips=self.clipping.is_wanted)
         if self.settings["gradients"] != "keep":  # these act before there is a plan
-            refuse_under_deepspeed(options, self.settings, self.table.overrides)
+            refuse_under_deepspeed((member.param for member in members(groups)), options, self.settings, self.table)
         self.gradients.gather()
         self.review(optimizer, after_backward=True)
         if not self.gradients.steps_early:
@@ -134,7 +135,8 @@ class Stepper:
         self.placement.release_cached_memory()
 
     def reload_states(self, optimizer: torch.optim.Optimizer) -> None:
-        self._move(optimizer, is_parked=False)
+        if not self._device_path.is_captured():  # or else its state can't have been offloaded, and must not move
+            self._move(optimizer, is_parked=False)
         self._must_move = False
 
     def read_groups(self, optimizer: torch.optim.Optimizer, numbers: Iterable[int]) -> Options:
@@ -213,7 +215,8 @@ class Stepper:
             self._knows_ranks = True
 
     def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
-        refuse_under_deepspeed(options, self.settings, self.table.overrides)
+        among = list(among)
+        refuse_under_deepspeed((member.param for member in among), options, self.settings, self.table)
         plan = LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
         if self.gradients.steps_early and any(chunk.is_shared for (batch,) in plan.batches() for chunk in batch.chunks):
             raise RuntimeError(
