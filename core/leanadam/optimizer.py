@@ -154,7 +154,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        self._stepper.gradients.add_group(self, len(self.param_groups) - 1)
+        self._stepper.add_group(self, len(self.param_groups) - 1)
 
     def choose_state(self, param: Tensor, group: dict[str, Any]) -> StateName | None:
         """For a subclass to override: the format that `param` gets, however small it is. `None` leaves it to `group`.
@@ -284,6 +284,14 @@ class Optimizer(torch.optim.Optimizer):
             found += [child for each in namesakes for child in each.__subclasses__()]
         return found
 
+    def __copy__(self) -> Optimizer:
+        """As in torch, the copy shares the state and the groups, and has no hooks."""
+        twin = object.__new__(type(self))
+        own = {key: value for key, value in self.__getstate__().items() if key not in ("_settings", "_overrides")}
+        # The stepper refers only weakly to the optimizer that built it.
+        twin.__setstate__(own | {"state": self.state, "_stepper": self._stepper, "_original": self})
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         own = {"_settings": self._stepper.settings, "_overrides": self._stepper.table.overrides}
         entries = export_state(self._groups(), self.state, self._stepper.table, spread=False)
@@ -300,7 +308,7 @@ class Optimizer(torch.optim.Optimizer):
             self.state = defaultdict(ParamState, self.state)
             self._stepper.table.wrap(members(self._groups()), self.state)
             for number in range(len(self.param_groups)):
-                self._stepper.gradients.add_group(self, number)
+                self._stepper.add_group(self, number)
 
     def _build_stepper(self, options: Mapping[str, Any], zero: ZeroWrapper | None = None) -> None:
         self._stepper, optimizer = Stepper(read_settings(options), read_if_saved, zero), weakref.proxy(self)

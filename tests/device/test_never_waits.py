@@ -185,6 +185,12 @@ def test_a_run_goes_on_from_a_checkpoint_that_follows_a_skipped_step(gpu):
     assert_same(finished(train(second, [3, 4])), finished(train(first, [3, 4])))
 
 
+def test_a_first_step_that_is_skipped_creates_no_state(gpu):
+    optimizer = train(build(gpu, max_grad_norm=0.5), [SKIPPED])
+    assert not any(optimizer.state.values())
+    assert_same(finished(train(optimizer, [0])), finished(train(build(gpu, max_grad_norm=0.5), [0])))
+
+
 def test_a_launch_that_fails_counts_no_step(gpu):
     optimizer = train(build(gpu, max_grad_norm=0.5), [0])
     with (
@@ -217,6 +223,7 @@ def test_state_that_a_graph_writes_to_is_not_offloaded(gpu):
     graph = captured(optimizer.step)
     with pytest.raises(RuntimeError, match="captured in a CUDA graph"):
         optimizer.offload_states()
+    optimizer.reload_states()
     train(optimizer, [1], graph.replay)
     assert_same(finished(optimizer), finished(train(build(gpu, max_grad_norm=0.5), range(2))))
 

@@ -1,6 +1,7 @@
 """Law 2 for state that two parameters, or two optimizers, share."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -50,3 +51,26 @@ def test_a_parameter_may_take_over_the_entry_of_one_that_no_longer_steps():
     new = torch.nn.Parameter(old.detach().clone())
     optimizer.param_groups[0]["params"], optimizer.state[new] = [new], optimizer.state[old]
     assert_same(*(params_of(train(each, 1, first=2)) for each in (optimizer, expected)))
+
+
+@pytest.mark.parametrize("gradients", ["keep", "offload", "release"])
+@pytest.mark.parametrize("state", ["fp32", "int8"])
+def test_a_shallow_copy_of_the_optimizer_shares_its_state_and_outlives_it(state, gradients):
+    def step(optimizer):
+        sum(param.float().square().sum() for param in params_of(optimizer)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    optimizer, expected = (
+        leanadam.AdamW(make_params(torch.bfloat16, SHAPES), state=state, weights="kahan", gradients=gradients)
+        for _ in range(2)
+    )
+    twin = copy.copy(optimizer)
+    assert (twin.state, twin.param_groups) == (optimizer.state, optimizer.param_groups)
+    step(twin), step(optimizer), step(twin)
+    del optimizer
+    gc.collect()
+    step(twin)
+    for _ in range(4):
+        step(expected)
+    assert_same(snapshot(twin), snapshot(expected))

@@ -55,7 +55,10 @@ class Stepper:
         if self.settings["placement"] in ("cpu", "disk") and self.settings["cpu_threads"] is None:
             _mention_one_thread()
         self._meet_fsdp1(optimizer.param_groups, clips=False)
-        self.table.partitions.watch(member.param for member in members(optimizer.param_groups))
+
+    def add_group(self, optimizer: torch.optim.Optimizer, number: int) -> None:
+        self.table.partitions.watch(optimizer.param_groups[number]["params"])
+        self.gradients.add_group(optimizer, number)
 
     @_disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer) -> None:
