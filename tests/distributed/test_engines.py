@@ -15,25 +15,39 @@ from support.sharded_runs import CONFIGURATIONS, make_model, take_steps
 from support.training import assert_same, snapshot, through_a_file
 
 
-def replicas():
-    everything = {}
-    for name, (_, dtype, _) in CONFIGURATIONS.items():
-        torch.manual_seed(dist.get_rank())
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 64, dtype=dtype))
-        optimizer = sharded_runs.make_optimizer(name, model)
-        start, averaged = copy.deepcopy(model.module.state_dict()), []
-        for _ in range(3):
-            model(torch.randn(4, 128, dtype=dtype)).square().mean().backward()
-            averaged.append([param.grad.clone() for param in model.parameters()])
-            optimizer.step()
-            optimizer.zero_grad()
-        everything[name] = start, averaged, snapshot(optimizer)
+def train_replicas(name, process_group, steps, saved=None):
+    """Returns the first weights, each step's averaged gradients, and a checkpoint."""
+    dtype = CONFIGURATIONS[name][1]
+    torch.manual_seed(dist.get_rank())
+    network = torch.nn.Linear(128, 64, dtype=dtype)
+    optimizer = sharded_runs.make_optimizer(name, network)
+    if saved:
+        network.weight.data, network.bias.data = saved["weights"]
+        optimizer.load_state_dict(saved)
+    model = torch.nn.parallel.DistributedDataParallel(network, process_group=process_group)
+    start, averaged = copy.deepcopy(network.state_dict()), []
+    for _ in range(steps):
+        model(torch.randn(4, 128, dtype=dtype)).square().mean().backward()
+        averaged.append([param.grad.clone() for param in model.parameters()])
+        optimizer.step()
+        optimizer.zero_grad()
+    return start, averaged, snapshot(optimizer)
+
+
+def two_replicas_then_three():
+    everything, pair = {}, dist.new_group([0, 1])
+    for name in CONFIGURATIONS:
+        begun = [train_replicas(name, pair, 2) if dist.get_rank() < 2 else None]
+        dist.broadcast_object_list(begun)
+        start, averaged, saved = begun[0]
+        _, more, trained = train_replicas(name, None, 2, through_a_file(saved))
+        everything[name] = start, averaged + more, trained
     return everything
 
 
-def test_ddp_replicas_with_different_seeds_stay_identical_and_train_as_one_process_does():
-    first, second = on_ranks(2, replicas)
-    assert_same(first, second)
+def test_ddp_replicas_with_different_seeds_stay_identical_resume_on_other_ranks_and_equal_one_process():
+    first, *others = on_ranks(3, two_replicas_then_three)
+    assert_same(others, [first, first])
     for name, (start, averaged, trained) in first.items():
         model = torch.nn.Linear(128, 64, dtype=start["weight"].dtype)
         model.load_state_dict(start)
@@ -64,6 +78,9 @@ def under_zero():
     assert [(each["state"], each["lr"]) for each in converting.param_groups] == [("int4", 0.01)]
     assert {each.format for each in converting.optim.memory().tensors} <= {"int4", "fp32"}
     assert {int(each["step"]) for each in converting.optim.state.values()} <= {2}
+    for mode in ("offload", "release"):
+        with pytest.raises(ValueError, match=f"gradients='{mode}' doesn't work under a ZeRO wrapper: use FSDP2"):
+            ZeroRedundancyOptimizer(make_model("int8").parameters(), leanadam.AdamW8bit, gradients=mode)
     return everything
 
 
