@@ -170,11 +170,12 @@ class TwoOptimizers(lightning.LightningModule):
 
     def training_step(self, batch):
         for network, optimizer in zip((self.first, self.second), self.optimizers(), strict=True):
-            with self.toggled_optimizer(optimizer):
-                self.manual_backward(network(batch).square().mean())
-                optimizer.clip_grad_norm_(0.1)
-                optimizer.step()
-                optimizer.zero_grad()
+            self.toggle_optimizer(optimizer)
+            self.manual_backward(network(batch).square().mean())
+            optimizer.clip_grad_norm_(0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+            self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self):
         return [configure_optimizers(self.first, self.hparams.config), configure_optimizers(self.second, "adamw_4bit")]
