@@ -61,7 +61,7 @@ def test_the_positions_of_either_version_are_taken(name):
     for rest, keywords in [*calls, *paged_calls]:
         built = kind(make_params(), *defaults.values(), *rest, **keywords)
         assert (built.args.min_8bit_size, built.is_paged) == (9, "Paged" in name or (rest, keywords) in paged_calls)
-    for rest, cause in [((5,), "percentile_clipping=5"), ((100, False), "block_wise=False")]:
+    for rest, cause in [((1,), "percentile_clipping=1"), ((100, False), "block_wise=False")]:
         with pytest.raises(ValueError, match=cause):
             kind(make_params(), *defaults.values(), *rest)
     with pytest.raises(TypeError, match="positional arguments"):

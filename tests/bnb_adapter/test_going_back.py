@@ -126,6 +126,7 @@ def test_rare_and_broken_elements_harm_no_other(continued):
         (lambda params: leanadam.CPUAdam(params, bias_correction=False), "bias_correction=False"),
         (lambda params: leanadam.Adam8bit(params, weight_decay=0.1), "L2 weight decay"),
         (leanadam.AdamWScale, "'rms_scaled' rule"),
+        (lambda params: leanadam.Muon(params[:2]), "'muon' rule"),
         (lambda _: leanadam.AdamW(make_params(torch.float64)), "parameter 0 is float64"),
     ],
 )

@@ -44,7 +44,7 @@ def in_either_order(constructor: _Constructor) -> _Constructor:
     @functools.wraps(constructor)
     def construct(*args: Any, **keywords: Any) -> None:
         rest = args[shared:]
-        is_current = len(rest) == 1 and "is_paged" in signature and rest[0] in (False, True)
+        is_current = len(rest) == 1 and "is_paged" in signature and isinstance(rest[0], bool)
         if is_current or len(rest) > len(older):
             constructor(*args, **keywords)
         else:
