@@ -33,9 +33,16 @@ def muon(optimizer_class: Any) -> Builder:
     return build
 
 
+def factored(**fixed: Any) -> Builder:
+    return on_parameters(functools.partial(leanadam.AdamWFactored, weights="exact", **fixed))
+
+
 CONTENDERS: dict[str, Builder] = {
     "fp32 Muon": muon(leanadam.Muon),
     "Muon8bit": muon(leanadam.Muon8bit),
+    "fp32 AdamWFactored": factored(state="fp32"),
+    "AdamWFactored": factored(),
+    "AdamWFactored, embeddings too": factored(factor_embeddings=True),
 }
 
 

@@ -2,11 +2,14 @@
 // The ids are the checkpoint marks of the Python formats and weight modes.
 
 #include "formats/dense.h"
+#include "formats/factor_sums.h"
+#include "formats/factored.h"
 #include "formats/integers.h"
 #include "formats/lossless/moments.h"
 #include "formats/signed.h"
 #include "formats/small_floats.h"
 #include "rules/adam.h"
+#include "rules/factored.h"
 #include "rules/lion.h"
 #include "rules/muon.h"
 #include "run/norms.h"
@@ -16,7 +19,7 @@
 namespace leanadam {
 namespace {
 
-using Rules = List<Adam, AmsGrad, Lion, Muon, Proposal<Muon>>;
+using Rules = List<Adam, AmsGrad, AdamFactored, Lion, Muon, Proposal<Muon>>;
 
 using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,                //
                      Format<3, Int8Pair, Int8Positive>,                        //
@@ -28,7 +31,11 @@ using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,                /
                      Format<9, LosslessPair<false>, LosslessPositive<false>>,  //
                      Format<10, Fp32<Signed>>,                                 //
                      Format<12, Bf16<Signed>>,                                 //
-                     Format<13, Int8Signed>>;
+                     Format<13, Int8Signed>, //
+Format<18, FactoredFloats<Fp32<Signed>>>, //
+Format<19, FactoredFloats<Bf16<Signed>>>, //
+Format<20, FactoredIntegers<8>>, //
+Format<21, FactoredIntegers<4>>>;
 
 constexpr Steppers kSteppers(Rules{}, Formats{});
 
@@ -47,6 +54,8 @@ constexpr Kernel LEANADAM_KERNEL{kSteppers.items,
                                  kModes,
                                  sizeof kModes / sizeof *kModes,
                                  {sum_squares<F32>, sum_squares<BF16>, sum_squares<F16>},
-                                 page_is_whole};
+                                 {sum_band<F32>, sum_band<BF16>, sum_band<F16>},
+total_of,
+page_is_whole};
 
 }  // namespace leanadam

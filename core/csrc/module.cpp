@@ -23,13 +23,13 @@ Owned instruction_sets(PyObject*) {
 Owned step(PyObject* arguments) {
   const char *isa, *rule;
   Threads threads;
-  PyObject *tensor_class, *descriptions, *works, *values, *counts;
-  checked(PyArg_ParseTuple(arguments, "(sipO)sSO!OO", &isa, &threads.count, &threads.in_forked_process, &tensor_class,
-                           &rule, &descriptions, &PyList_Type, &works, &values, &counts));
+  PyObject *tensor_class, *descriptions, *works, *values, *counts, *factors;
+  checked(PyArg_ParseTuple(arguments, "(sipO)sSO!OOO", &isa, &threads.count, &threads.in_forked_process, &tensor_class,
+                           &rule, &descriptions, &PyList_Type, &works, &values, &counts, &factors));
   const Kernel& kernel = kernel_for(isa);
   const TensorReader open(tensor_class);
   NewPages new_pages;
-  const JobReader reader{kernel, open, rule, open(values, "the scalars"), open(counts, "the counts"), new_pages};
+  const JobReader reader{kernel, open, rule, open(values, "the scalars"), open(counts, "the counts"), {open, factors}, new_pages};
 
   std::vector<Job> jobs(PyList_Size(works));
   require(size_t(PyBytes_Size(descriptions)) == jobs.size() * sizeof(Description), "the works", "wrong number");
@@ -66,13 +66,40 @@ Owned sums_of_squares(PyObject* arguments) {
   return Owned(checked(PyByteArray_FromStringAndSize((const char*)sums.data(), sums.size() * sizeof(Sum))));
 }
 
+Owned sum_factors(PyObject* arguments) {
+  const char* isa;
+  Threads threads;
+  PyObject *tensor_class, *descriptions, *grads, *gains, *sums;
+  checked(PyArg_ParseTuple(arguments, "(sipO)SO!OO", &isa, &threads.count, &threads.in_forked_process, &tensor_class,
+                           &descriptions, &PyList_Type, &grads, &gains, &sums));
+  const Kernel& kernel = kernel_for(isa);
+  const TensorReader open(tensor_class);
+  const FactorsReader targets(open, sums);
+  const Tensor all_gains = open(gains, "the gains");
+  const size_t count = PyList_Size(grads);
+  require(size_t(PyBytes_Size(descriptions)) == count * sizeof(SumsDescription), "the gradients", "wrong number");
+  std::vector<Reduction> matrices;
+  for (size_t i = 0; i < count; ++i) {
+    SumsDescription each;
+    std::memcpy(&each, PyBytes_AsString(descriptions) + i * sizeof each, sizeof each);
+    add_reductions(matrices, each, open.floats(PyList_GetItem(grads, i), "a gradient"), all_gains, targets);
+  }
+  {
+    WithoutGil released;
+    reduce(kernel, matrices, threads);
+  }
+  return Owned(Py_NewRef(Py_None));
+}
+
 PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_VARARGS, "Those that can run here, best first."},
     {"step", translating_errors<step>, METH_VARARGS,
-     "step(context, rule, descriptions, works, values, counts): in place. Returns each list's new pages.\n"
+     "step(context, rule, descriptions, works, values, counts, factors): in place. Returns each list's new pages.\n"
      "A context is (isa, threads, in_forked_process, tensor_class)."},
     {"sum_squares", translating_errors<sums_of_squares>, METH_VARARGS,
      "sum_squares(context, tensors, finite_only): the bytes of an fp64 sum and count for each tensor."},
+    {"sum_factors", translating_errors<sum_factors>, METH_VARARGS,
+     "sum_factors(context, descriptions, gradients, gains, sums): fills zeros with sums over rows and columns."},
     {},
 };
 

@@ -208,6 +208,13 @@ class CPUAdamConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdamWFactoredConfig(AdamWConfig):
+    optimizer_class = presets.AdamWFactored
+    state: StateName = "int4"
+    factor_embeddings: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class _LionConfig(Config):
     lr: float = 1e-4
     betas: tuple[float, float] = (0.9, 0.99)

@@ -48,6 +48,7 @@ from leanadam.placement import Traffic
 from leanadam.rules import RULES
 from leanadam.state.callers import ZeroWrapper, is_read_for_a_replacement
 from leanadam.state.entry import ParamState
+from leanadam.state.vocabulary import vocabulary_matrices
 from leanadam.step.memory import MemoryReport, report
 from leanadam.step.signals import signals_deferred
 from leanadam.step.stepper import Stepper
@@ -154,6 +155,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        self._find_embeddings()
         self._stepper.add_group(self, len(self.param_groups) - 1)
 
     def choose_state(self, param: Tensor, group: dict[str, Any]) -> StateName | None:
@@ -305,6 +307,7 @@ class Optimizer(torch.optim.Optimizer):
         if "_settings" in state:
             self._build_stepper(self.__dict__.pop("_settings"))
             self._stepper.table.overrides = self.__dict__.pop("_overrides")
+            self._find_embeddings()
             self.state = defaultdict(ParamState, self.state)
             self._stepper.table.wrap(members(self._groups()), self.state)
             for number in range(len(self.param_groups)):
@@ -314,6 +317,11 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper, optimizer = Stepper(read_settings(options), read_if_saved, zero), weakref.proxy(self)
         # A bound method would make a cycle, and the state would outlive the optimizer until a garbage collection.
         self._stepper.table.choose_state = lambda param, group: optimizer.choose_state(param, group)
+
+    def _find_embeddings(self) -> None:
+        if any(group.get("rule") == "adam_factored" for group in self.param_groups):
+            shapes = {member.position: member.param.shape for member in members(self.param_groups)}
+            self._stepper.table.embeddings = vocabulary_matrices(shapes)
 
     def _state_for(self, params: Sequence[Tensor]) -> str:
         """The `state` of a group that names none."""

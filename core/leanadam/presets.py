@@ -225,6 +225,46 @@ class CPUAdam(AdamW):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, bias_correction=bias_correction, **options)
 
 
+class AdamWFactored(Optimizer):
+    """`AdamW` in half a byte a parameter: a matrix's second moment is one value for each row and one for each column.
+
+    That is Adafactor's idea (Shazeer and Stern, 2018), but the hyperparameters and the schedule stay AdamW's. `state`
+    is the momentum's format: `"int4"`, the default, `"int8"`, `"bf16"` or `"fp32"`. A parameter in `state_overrides`,
+    or in a group with `rule="adam"`, keeps both moments whole.
+
+    Args:
+        factor_embeddings: `False` keeps the second moments of the token embeddings and the head whole, which trains
+            better. They are told by their shape: more rows than any other matrix has rows or columns.
+    """
+
+    _RULE, _ALWAYS_DECOUPLED = "adam_factored", True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        factor_embeddings: bool = False,
+        **options: Unpack[AdamOptions],
+    ) -> None:
+        options["state"] = options.get("state") or "int4"
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            decoupled_weight_decay=True,
+            factor_embeddings=factor_embeddings,
+            **options,
+        )
+
+
 class Lion(Optimizer):
     """Lion (Chen et al., 2023), which keeps one momentum. It takes the keywords of `Optimizer`.
 

@@ -24,13 +24,13 @@ def request(**changes):
     fields |= {"scales": torch.zeros(2, 2, 2, dtype=torch.int32), "format": 3, "buffers": 1, "mode": 0}
     fields |= {"block_size": 256, "columns": 300, "seed": 0, "stream": 0, "start": 0, "row_gap": 0, "row": 0}
     values = tuple((fields | changes).values())
-    return struct.pack("11q", *values[5:], False), values[:5]
+    return struct.pack("16q", *values[5:], False, *[0] * 5), values[:5]
 
 
 def run(*requests, rule="adam", scalars=(1, 0.1, 1, 1, 0, 0.9, 0.1, 0.999, 0.03, 1e-8)):
     descriptions, tensors = zip(*requests, strict=True)
     rows = torch.tensor([scalars], dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
-    _native.step(("baseline", 1, False, torch.Tensor), rule, b"".join(descriptions), list(tensors), *rows)
+    _native.step(("baseline", 1, False, torch.Tensor), rule, b"".join(descriptions), list(tensors), *rows, None)
 
 
 def freed(tensor):

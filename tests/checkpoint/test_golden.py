@@ -76,8 +76,9 @@ def test_every_format_and_weight_mode_has_one():
 
 def add_file(name, kind, *states):
     """Each state in blocks along rows and in flat blocks, with the weight modes in turn."""
-    cases, modes = {}, itertools.cycle(WEIGHT_MODES)
-    for state, shape in itertools.product(states, [(14, 293), (586, 7)]):
+    is_factored = kind == "AdamWFactored"  # which has no flat blocks, and knows stacks
+    cases, modes = {}, itertools.cycle(["stochastic"] if is_factored else WEIGHT_MODES)
+    for state, shape in itertools.product(states, [(17, 243), (2, 16, 136)] if is_factored else [(14, 293), (586, 7)]):
         shape = (shape[0], 1) if state == "fp64" else shape  # every size has this format, and small ones save space
         params = [torch.nn.Parameter(values(shape, 0, torch.float64 if state == "fp64" else torch.bfloat16))]
         options = {"state": "fp32" if state == "fp64" else state, "weights": next(modes), "seed": 11, "lr": 2**-7}

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "../formats/lossless/new_pages.h"
+#include "factors.h"
 #include "python.h"
 
 namespace leanadam {
@@ -12,6 +13,7 @@ namespace leanadam {
 // What stays the same about a work from step to step, as native.py packs it.
 struct Description {
   int64_t format, buffer_count, mode, block_size, columns, seed, stream, first, row_gap, row, has_direction;
+  Window window;
 };
 
 template <class Entry, class Matches>
@@ -27,6 +29,7 @@ struct JobReader {
   const TensorReader& open;
   const char* rule;
   Tensor values, counts;  // as `Scalars` in backends/base.py
+  FactorsReader factors;
   NewPages& new_pages;
 
   // `tensors` is the weights, the gradient, the format's values, the weight mode's and then any direction.
@@ -47,6 +50,7 @@ struct JobReader {
     job.seed = work.seed, job.stream = work.stream, job.first = work.first, job.row_gap = work.row_gap;
     cut_into_blocks(job, work);
     read_scalars(job, work.row);
+    if (is_factored(job) && job.size > 0) read_factors(job, work);
 
     const int count = job.stepper->tensor_count;
     const bool has_extra = job.mode->extra.width > 0;
@@ -67,6 +71,8 @@ struct JobReader {
   }
 
  private:
+  static bool is_factored(const Job& job) { return has_tensor(*job.stepper, Per::Row); }
+
   static void cut_into_blocks(Job& job, const Description& work) {
     // A format without blocks takes a strip at a time.
     const bool has_blocks = has_tensor(*job.stepper, Per::Block);
@@ -76,8 +82,9 @@ struct JobReader {
     job.block_size = block_size, job.blocks_together = 1;
     if (job.size == 0) return;
     require(work.columns > 0 && job.size % work.columns == 0, "the row length", "it does not divide the size");
-    // With no short blocks and no gaps, rows don't matter.
-    job.columns = (has_blocks && work.columns % block_size) || work.row_gap ? work.columns : job.size;
+    // With no short blocks and no gaps, rows matter only to factors.
+    const bool has_rows = (has_blocks && work.columns % block_size) || work.row_gap || is_factored(job);
+    job.columns = has_rows ? work.columns : job.size;
     job.blocks_per_row = ceil_div(job.columns, block_size);
     job.blocks = job.size / job.columns * job.blocks_per_row;
   }
@@ -92,11 +99,29 @@ struct JobReader {
     job.step = ((const int64_t*)counts.data)[row];
   }
 
+  void read_factors(Job& job, const Description& work) const {
+    const Window& window = job.window = work.window;
+    job.factors = factors.read(work.row, window);
+    const bool fits = window.row >= 0 && job.size / job.columns <= window.matrices * window.height - window.row &&
+                      window.column >= 0 && job.columns <= window.width - window.column;
+    require(fits, "a tile", "it lies outside its factors");
+  }
+
+  static int64_t count_of(const Job& job, Per per) {
+    switch (per) {
+      case Per::TwoColumns: return job.size / job.columns * ceil_div(job.columns, 2);
+      case Per::Block: return job.blocks;
+      case Per::Row: return job.window.matrices * job.window.height;
+      case Per::Column: return job.window.matrices * job.window.width;
+      case Per::Matrix: return job.window.matrices;
+      default: return job.size;
+    }
+  }
+
   void* read_state(const Job& job, const TensorSpec& spec, PyObject* value) const {
     const Tensor tensor = open(value, "a state tensor");
     require(tensor.dtype == spec.dtype, "a state tensor", "wrong dtype");
-    require(tensor.size == (spec.per == Per::Block ? job.blocks : job.size) * spec.width, "a state tensor",
-            "wrong size");
+    require(job.size == 0 || tensor.size == count_of(job, spec.per) * spec.width, "a state tensor", "wrong size");
     return tensor.data;
   }
 };

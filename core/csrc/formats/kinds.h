@@ -32,6 +32,11 @@ struct Signed {
   Floats value;
 };
 
+// Adam's pair, with a second moment that the format works out from this step's factors. The rule only reads that.
+struct Factored {
+  Floats exp_avg, exp_avg_sq;
+};
+
 template <class... Items>
 struct List {};
 

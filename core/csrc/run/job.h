@@ -17,7 +17,7 @@ constexpr int64_t ceil_div(int64_t numerator, int64_t denominator) {
 }
 
 // As TensorSpec in Python.
-enum class Per { Element, Block, Page };
+enum class Per { Element, TwoColumns, Block, Page, Row, Column, Matrix };
 struct TensorSpec {
   Dtype dtype;
   Per per;
@@ -57,6 +57,15 @@ struct Scalars {
   float of_rule[kMostScalars - 3];
 };
 
+// The stack of matrices that factors are for, and where a job starts in it.
+struct Window {
+  int64_t matrices, height, width, row, column;
+};
+
+struct Factors {
+  float *rows, *columns, *totals;
+};
+
 // The step of one parameter, with every size checked. Each row is cut into blocks.
 struct Job {
   const Stepper* stepper;
@@ -72,6 +81,15 @@ struct Job {
   int blocks_together;  // a thread's share of the blocks starts at a multiple of this
   uint64_t seed, stream, step, first, row_gap;
   Scalars scalars;
+  Window window;
+  Factors factors;  // the new ones, if its state has any
+};
+
+// Rows of a gradient, and where the sums of its squares go. Those of the columns are added to.
+struct Band {
+  const void* grad;
+  int64_t rows, columns;
+  float gain, *row_sums, *column_sums;
 };
 
 struct Sum {
@@ -85,6 +103,8 @@ struct Kernel {
   const WeightMode* modes;
   int mode_count;
   Sum (*sum_squares[kFloatDtypes])(const void* values, int64_t start, int count, bool finite_only);
+  void (*sum_band[kFloatDtypes])(const Band&);
+  float (*total_of)(const float* column_sums, int64_t count);
   bool (*page_is_whole)(const uint8_t* page, int64_t length, int64_t size);
 };
 

@@ -35,7 +35,7 @@ class Strips {
     if (left == 0) return false;
     const bool joins_rows = job.columns % kLanes == 0 && job.row_gap == 0;
     strip.first_block += strip.blocks;
-    strip.start = row * job.columns + column;
+    strip.start = row * job.columns + column, strip.row = row, strip.column = column;
     strip.first = job.first + strip.start + row * job.row_gap;
     strip.weights.address =
         uintptr_t(job.weights) + (strip.start + greatest(limit, kBytesAhead / 4)) * strip.weights.element_bytes;

@@ -16,7 +16,7 @@ struct Upcoming {
 
 // Whole blocks that follow one another, both in memory and in the random stream.
 struct Strip {
-  int64_t start, first_block;
+  int64_t start, row, column, first_block;
   uint64_t first;  // the index of its first element in the random stream
   int size, blocks;
   bool by_fours;                // whether `first` and all the bounds are multiples of four vectors

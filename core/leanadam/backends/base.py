@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.coding import Coding
+from leanadam.formats.factors import FACTORS
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
-from leanadam.tensors.layout import Tile
+from leanadam.tensors.layout import Layout, Tile
 from leanadam.tensors.ranges import read_range
 
 
@@ -42,6 +44,19 @@ def overlap(works: Sequence[Work]) -> bool:
     return any(start + size > following for (start, size), (following, _) in pairwise(spans))
 
 
+class Factors(NamedTuple):
+    """The factors of several parameters in one fp32 vector, or the sums that they are made of."""
+
+    values: Tensor
+    starts: Tensor
+    """int64, on the host. For each parameter, where each of `FACTORS` starts."""
+
+    def of(self, row: int, whole: Layout) -> dict[str, Tensor]:
+        """Flat views, by name."""
+        pairs = zip(FACTORS, self.starts[row].tolist(), strict=True)
+        return {spec.name: self.values[start : start + math.prod(spec.shape(whole))] for spec, start in pairs}
+
+
 class Scalars:
     """The numbers of one step, with a row for each parameter. Each tensor is on the host or on the works' device."""
 
@@ -52,8 +67,16 @@ class Scalars:
         """int64: the steps that each parameter has taken before this one."""
         self.skipped = skipped
         """One int32, on the device. If it is not zero, a launch changes nothing."""
+        self.factors: Factors | None = None
+        """For factored state: as this step leaves them. They are on the device where it runs."""
         self.copies: dict[object, object] = {}
         """For a backend to keep what it has made of them, since a step may have many launches."""
+
+    def on_host(self) -> Scalars:
+        """Of a step that is not skipped."""
+        moved = Scalars(self.values.cpu(), self.counts.cpu())
+        moved.factors = self.factors and self.factors._replace(values=self.factors.values.cpu())
+        return moved
 
     @cached_property
     def rows(self) -> list[tuple[list[float], int]]:
@@ -66,6 +89,13 @@ Launch = Callable[[Sequence[Work], Scalars], None]
 
 It takes the works that it was prepared for, at this step or a later one: only the addresses of weights, gradients and
 directions, and the tensors of values that resize, may be other ones. It keeps no tensor of theirs alive.
+"""
+
+
+FactorSums = Callable[[Sequence[Work], Scalars, Factors], None]
+"""Fills zeros with the sums that `formats/factor_sums.py` describes, for whole works that are not empty.
+
+Every call has works of the same kinds. Only their gradients are read, which are on the device of the sums.
 """
 
 
@@ -91,6 +121,8 @@ class Backend(Protocol):
 
         Works that have a limit share no memory.
         """
+
+    def prepare_factor_sums(self) -> FactorSums: ...
 
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         """A row for each tensor: its sum of squares, and how many elements went into it."""

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from leanadam.backends.base import Launch, Scalars, Work
+from leanadam.backends.base import Factors, FactorSums, Launch, Scalars, Work
 from leanadam.formats.coding import Coding
 from leanadam.options.checks import one_of
 from leanadam.rules import Rule
+from leanadam.rules.base import SQUARE_GAIN
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -24,7 +25,8 @@ _RESIZED_ELEMENTS = 2**24  # in one launch, since old and new values that resize
 # Without this interface each tensor costs a capsule, which only many small tensors will notice.
 _TENSOR_CLASS = Tensor if "dlpack_exchange_api" in repr(getattr(Tensor, "__dlpack_c_exchange_api__", "")) else None
 
-_DESCRIPTION = struct.Struct("11q")  # `Description`, in csrc/binding/jobs.h
+_DESCRIPTION = struct.Struct("16q")  # `Description`, in csrc/binding/jobs.h
+_SUMS_DESCRIPTION = struct.Struct("3q")  # in csrc/binding/factors.h
 _FIRST_PROCESS = os.getpid()
 
 
@@ -56,16 +58,26 @@ class NativeBackend:
             ]
             if rule.stage == "commit":
                 tensors = [(*own, work.direction) for own, work in zip(tensors, works, strict=True)]
-            arguments = _readable((tensors, scalars.values.contiguous(), scalars.counts.contiguous()))
+            arguments = _readable((tensors, scalars.values.contiguous(), scalars.counts.contiguous(), scalars.factors))
             capsules = self._kernel.step(self._context(), rule.kernel, descriptions, *arguments)
             for (index, spec), own in zip(resized, capsules, strict=True):
                 spec.adopt(works[index].state.tensors[spec.name], map(from_dlpack, own))
 
         return launch
 
+    def prepare_factor_sums(self) -> FactorSums:
+        return self._sum_factors
+
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         sums = self._kernel.sum_squares(self._context(), _readable(list(tensors)), finite_only)
         return torch.frombuffer(sums, dtype=torch.float64).view(-1, 2)
+
+    def _sum_factors(self, works: Sequence[Work], scalars: Scalars, sums: Factors) -> None:
+        described = (
+            _SUMS_DESCRIPTION.pack(each.row, each.state.layout.height, each.state.layout.columns) for each in works
+        )
+        arguments = _readable(([work.grad for work in works], scalars.values[:, SQUARE_GAIN].float(), sums))
+        self._kernel.sum_factors(self._context(), b"".join(described), *arguments)
 
     def _context(self) -> tuple[object, ...]:
         return self._isa, self._threads or torch.get_num_threads(), os.getpid() != _FIRST_PROCESS, _TENSOR_CLASS
@@ -75,12 +87,14 @@ def _describe(work: Work) -> bytes:
     state, coding = work.state, work.state.coding
     kind = coding.format_id, len(coding.buffers), coding.weights.id, coding.block_size
     place = state.layout.columns, state.seed, state.stream, state.first, state.row_gap
-    return _DESCRIPTION.pack(*kind, *place, work.row, work.direction is not None)
+    whole, row, column = state.place
+    window = (whole.matrices, whole.height, whole.columns, row, column) if coding.is_factored else (0,) * 5
+    return _DESCRIPTION.pack(*kind, *place, work.row, work.direction is not None, *window)
 
 
 def _readable(value: Any) -> Any:
     """Tensors, nested in any way, as the kernel can read them."""
-    if _TENSOR_CLASS:
+    if _TENSOR_CLASS or value is None:
         return value
     if isinstance(value, Tensor):
         return to_dlpack(value)

@@ -9,9 +9,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from leanadam.backends.base import Backend, Scalars, Work
+from leanadam.backends.base import Backend, Factors, Scalars, Work
 from leanadam.backends.reference import TorchBackend
 from leanadam.formats.coding import Coding
+from leanadam.formats.factors import COLUMNS, ROWS, TOTALS
 from leanadam.formats.stored import Stored
 from leanadam.options.groups import completed, read_group
 from leanadam.rules import Rule
@@ -19,7 +20,7 @@ from leanadam.rules.transform import DIRECTION_DTYPE
 from leanadam.tensors.shards import Shard
 
 _CPU = torch.device("cpu")
-_SHAPE = (8, 600)  # with a short block in each row
+_SHAPE = (16, 300)  # with a short block in each row
 
 # A root or a quotient may differ in its last bit, and then a rounding now and then falls the other way.
 _TOLERANCE, _MOST_DIFFERENT = 1e-4, 0.02
@@ -56,14 +57,23 @@ def _work(coding: Coding, dtype: torch.dtype, grad_dtype: torch.dtype, stream: i
     weights, grad = torch.randn(2, *_SHAPE, generator=generator, dtype=torch.float32, device=_CPU) * 0.01
     state = Stored.empty(coding, Shard.whole(_SHAPE), _CPU, dtype, stream=stream)
     state = state._replace(tensors={spec.name: spec.zeros(state.layout, _CPU) for spec in coding.specs})
+    for spec in (spec for spec in coding.specs if spec.is_shared):
+        state.tensors[spec.name].fill_(1e-6)
     return Work(weights.to(dtype), grad.to(grad_dtype), state, 0).cut(next(state.tiles(weights.numel())))
 
 
 def _step(backend: Backend, rule: Rule, works: list[Work], count: int) -> None:
-    hyperparameters = read_group(completed({"rule": rule.name, "lr": 1e-3, "weight_decay": 1.0}, {})).hyperparameters
+    decouples = {"decoupled_weight_decay": works[0].state.coding.is_factored}
+    group = completed({"rule": rule.name, "lr": 1e-3, "weight_decay": 1.0, **decouples}, {})
+    hyperparameters = read_group(group).hyperparameters
     values = torch.tensor([rule.scalars(hyperparameters, count + 1, 1.0)], dtype=torch.float64, device=_CPU)
+    scalars = Scalars(values, torch.tensor([count], device=_CPU))
+    if works[0].state.coding.is_factored:  # the factors stay as they are
+        columns, rows, total = (works[0].state.tensors[spec.name].view(-1) for spec in (COLUMNS, ROWS, TOTALS))
+        starts = torch.tensor([[len(columns), 0, len(columns) + len(rows)]], device=_CPU)
+        scalars.factors = Factors(torch.cat([columns, rows, total]), starts)
     for batch in [works] if backend.takes_batches else [[work] for work in works]:
-        backend.prepare(rule, batch)(batch, Scalars(values, torch.tensor([count], device=_CPU)))
+        backend.prepare(rule, batch)(batch, scalars)
 
 
 def _moved(work: Work, device: torch.device) -> Work:

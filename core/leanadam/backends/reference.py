@@ -13,15 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.backends.base import Launch, Scalars, Work
+from leanadam.backends.base import Factors, FactorSums, Launch, Scalars, Work
 from leanadam.backends.scratch import MOST_SCRATCH, affordable, bytes_per_element
 from leanadam.formats.coding import Coding
+from leanadam.formats.factor_sums import factor_sums
+from leanadam.formats.factors import second_moment
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
+from leanadam.rules.base import SQUARE_GAIN
 from leanadam.tensors.layout import TILE, Layout
 from leanadam.tensors.noise import Noise
-from leanadam.tensors.ranges import joined
+from leanadam.tensors.ranges import joined, read_range
 from leanadam.tensors.shifts import fast_shifts
+from leanadam.tensors.subclasses import plain
 
 _Write = Callable[[], object]
 
@@ -49,14 +53,24 @@ class TorchBackend:
     def prepare(self, rule: Rule, works: Sequence[Work]) -> Launch:
         return functools.partial(self._launch, rule)
 
+    def prepare_factor_sums(self) -> FactorSums:
+        """These take any gradient, contiguous or not."""
+        return self._sum_factors
+
     def sum_squares(self, tensors: Sequence[Tensor], finite_only: bool) -> Tensor:
         return _sum_squares(tensors, finite_only)
+
+    def _sum_factors(self, works: Sequence[Work], scalars: Scalars, sums: Factors) -> None:
+        for _, grad, state, row, _ in works:
+            squares = functools.partial(_squares, grad, scalars.values[row, SQUARE_GAIN].float())
+            limit = self.most_elements(state.coding, grad.device) or TILE
+            factor_sums(squares, state.layout, list(sums.of(row, state.layout).values()), limit)
 
     def _launch(self, rule: Rule, works: Sequence[Work], scalars: Scalars) -> None:
         """It works into scratch and writes last, so that nothing has changed if it runs out of memory."""
         groups: dict[object, list[Work]] = defaultdict(list)
         for number, work in enumerate(works):
-            stands_alone = work.state.coding.resized or work.state.row_gap
+            stands_alone = work.state.coding.resized or work.state.row_gap or work.state.coding.is_factored
             groups[number if stands_alone else (_kind(work), *scalars.rows[work.row][0])].append(work)
         with fast_shifts(works[0].weights.device):
             writes = [write for group in groups.values() for write in self._step(rule, group, scalars)]
@@ -71,6 +85,9 @@ class TorchBackend:
         )
         coding = state.coding
         moments: Sequence[Tensor] = coding.format.decode(state, old_noise)
+        factors = scalars.factors.of(works[0].row, state.place.whole) if scalars.factors else {}
+        if factors:
+            moments = moments[0], second_moment(factors, state.place, state.layout)
         wide = coding.weights.load(joined([work.weights for work in works]), state.tensors)
         grad = joined([work.grad for work in works])
         if transformed := [work.direction for work in works if work.direction is not None]:
@@ -81,13 +98,13 @@ class TorchBackend:
         if rule.stage == "propose":
             return _writes(Tensor.copy_, [work.weights for work in works], wide)
         moments, state = coding.format.limit_outliers(moments, state), state.map(torch.empty_like)
-        coding.format.encode(moments, state, noise)
+        coding.format.encode(moments, state._replace(tensors={**state.tensors, **factors}), noise)
         writes: list[_Write] = []
         if c.moves_weights:
             weights = torch.empty_like(wide, dtype=works[0].weights.dtype)
             coding.weights.store(wide, weights, state.tensors, noise)
             writes += _writes(Tensor.copy_, [work.weights for work in works], weights)
-        for spec in coding.specs if c.moves_weights else coding.moment_specs:
+        for spec in (each for each in (coding.specs if c.moves_weights else coding.moment_specs) if not each.is_shared):
             writes += _writes(spec.adopt, [work.state.tensors[spec.name] for work in works], state.tensors[spec.name])
         return writes
 
@@ -122,6 +139,10 @@ def _joined_state(states: Sequence[Stored]) -> Stored:
 def _writes(write: Callable[[Any, Any], object], targets: Sequence[Any], result: Any) -> list[_Write]:
     parts = [result] if len(targets) == 1 else result.split(list(map(len, targets)))
     return [functools.partial(write, target, part) for target, part in zip(targets, parts, strict=True)]
+
+
+def _squares(grad: Tensor, gain: Tensor, start: int, stop: int) -> Tensor:
+    return (plain(read_range(grad, start, stop)).float() * gain).square_()
 
 
 def _sum_squares(tensors: Sequence[Tensor], finite_only: bool) -> Tensor:

@@ -11,6 +11,7 @@ from leanadam.checkpoint.foreign import author, first_moment, read_foreign
 from leanadam.checkpoint.gathered import with_bits, without_bits
 from leanadam.checkpoint.shares import share_of
 from leanadam.formats import formats_for
+from leanadam.formats.factors import COLUMNS, ROWS
 from leanadam.formats.stored import Stored
 from leanadam.options.checks import integer
 from leanadam.rules import Rule
@@ -53,12 +54,21 @@ def read_if_saved(entry: Mapping[Any, Any], param: Tensor, shard: Shard, rule: R
 def claimed_shape(entry: Mapping[str, Any], rule: Rule, plain_only: bool = False) -> tuple[int, ...] | None:
     """The shape of the parameter that an entry is for. With `plain_only`, `None` if the entry is of DTensors."""
     value, width = first_moment(entry), 1
+    if is_ours(entry) and marked_coding(entry, rule).is_factored:
+        rows, columns = (unwrapped(entry.get(spec.name)) for spec in (ROWS, COLUMNS))
+        if not (_has_shape(rows, plain_only) and _has_shape(columns, plain_only)):
+            return None
+        return tuple(map(max, rows.shape, columns.shape))
     if is_ours(entry):
         spec = next(spec for spec in marked_coding(entry, rule).specs if not spec.per_block)
         value, width = unwrapped(entry.get(spec.name)), spec.width
-    if not isinstance(value, Tensor) or value.is_nested or (plain_only and is_distributed(value)):
+    if not _has_shape(value, plain_only):
         return None
     return tuple(value.shape if width == 1 else value.shape[:-1])
+
+
+def _has_shape(value: Any, plain_only: bool) -> bool:
+    return isinstance(value, Tensor) and not (value.is_nested or (plain_only and is_distributed(value)))
 
 
 def _is_unsharded(entry: Mapping[str, Any], shard: Shard, rule: Rule) -> bool:

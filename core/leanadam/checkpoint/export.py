@@ -23,7 +23,7 @@ from leanadam.state.shown import Offloaded, unwrapped
 from leanadam.state.source import Source
 from leanadam.state.table import State, StateTable
 from leanadam.tensors.flat import is_flattened
-from leanadam.tensors.shards import distribute, local, shard_of
+from leanadam.tensors.shards import distribute, shard_of
 
 _CPU = torch.device("cpu")
 
@@ -88,7 +88,7 @@ def torch_group(group: dict[str, Any]) -> dict[str, Any]:
     if group.get("stacked") is not None or (group.get("transposed") and group["adjust_lr_fn"] != "match_rms_adamw"):
         message = "torch's Muon knows only matrices that have a row for each output: it won't take this group's steps."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    ours = ("bias_correction", "stacked", "transposed", *GROUP_KEYS)
+    ours = ("bias_correction", "factor_embeddings", "stacked", "transposed", *GROUP_KEYS)
     kept = {key: value for key, value in group.items() if key not in ours}
     return {**kept, "foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
@@ -138,7 +138,8 @@ def _entry_of(member: Member, source: Source, entry: Any, table: StateTable, spr
         stored = convert.spread(stored)
     whole = stored.coding.layout(shard.shape, shard.shape)
     tensors: dict[str, Any] = {
-        spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param) for spec in stored.coding.specs
+        spec.name: distribute(stored.tensors[spec.name], spec.shape(whole), param, spec.summed_dims(whole))
+        for spec in stored.coding.specs
     }
     if is_live:
         tensors |= {name: entry.export_pages(name) for name in stored.coding.resized}
@@ -160,7 +161,7 @@ def _encoded(member: Member, source: Source, table: StateTable, was: Purpose | N
     if (own := source.stored) and own.is_like(target) and all(map(Tensor.is_contiguous, own.all_tensors())):
         return target._replace(tensors=own.tensors)
     target = target._replace(tensors={spec.name: spec.zeros(target.layout, _CPU) for spec in target.coding.specs})
-    convert.convert(source, target, local(param))
+    convert.convert(source, target, param)
     return target
 
 

@@ -131,7 +131,7 @@ def _merge(
         kept.add("decoupled_weight_decay")
     merged = {**live, **copy.deepcopy({key: value for key, value in saved.items() if key not in kept})}
     tidy_group(merged, new=False)
-    if saved_rule is not rule and "rule" in saved:
+    if (saved_rule.approximates or saved_rule.name) != (rule.approximates or rule.name) and "rule" in saved:
         warnings.warn(
             f"The checkpoint's learning rate, now in use, was for the '{saved_rule.name}' rule, not for '{rule.name}'.",
             RuntimeWarning,

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from leanadam.checkpoint.entries import is_ours
+from leanadam.formats.factors import FACTORS, ROWS, row_dims_of
 from leanadam.options.groups import Groups, members
 from leanadam.state.callers import load_being_planned
 from leanadam.tensors.layout import Layout
@@ -147,24 +148,36 @@ def _blank(outline: Mapping[str, Any], param: Tensor | None) -> dict[str, Any]:
         shape = list(tensor.shape)
         if param is None or not (is_shared_out and shape):
             return torch.empty(shape, dtype=tensor.dtype, device="cpu")
+        unsplit = _summed_dims(shard, tensor, outline)
         for dim, (size, whole, own) in enumerate(zip(tensor.shape, shard.shape, shard.local_shape, strict=False)):
-            shape[dim] = own if size == whole else size // shard.splits[dim]
-        return distribute(torch.empty(shape, dtype=tensor.dtype, device="cpu"), tuple(tensor.shape), param)
+            shape[dim] = own if size == whole else size if dim in unsplit else size // shard.splits[dim]
+        return distribute(torch.empty(shape, dtype=tensor.dtype, device="cpu"), tuple(tensor.shape), param, unsplit)
 
     blanks: dict[str, Any] = pytree.tree_map_only(Tensor, blank, dict(outline))
     return blanks
 
 
 def _splits_as(shard: Shard, tensor: Tensor, outline: Mapping[str, Any]) -> bool:
-    """Whether it has values for each element, or is our scales for blocks that the shards leave whole."""
-    if tensor.shape[: len(shard.shape)] == shard.shape:
+    """Whether it has values for each element, or is ours, for rows or blocks that the shards leave whole."""
+    if tensor.shape[: len(shard.shape)] == shard.shape or _summed_dims(shard, tensor, outline):
         return True
+    if ROWS.name in outline and (row_dims := row_dims_of(shard.shape)):
+        return tensor.shape[:-1] == shard.shape[:row_dims] and all(parts == 1 for parts in shard.splits[row_dims:])
     if not (is_ours(outline) and tensor.ndim == 3 and len(tensor) == shard.shape[0]):
         return False
     block_size = outline.get("block_size")  # a folder's metadata has no values
     if not isinstance(block_size, int) or block_size < 1:
         return all(parts == 1 for parts in shard.splits[1:])
     return shard.keeps_blocks(Layout(shard.local_shape, block_size, by_row=True))
+
+
+def _summed_dims(shard: Shard, tensor: Tensor, outline: Mapping[str, Any]) -> tuple[int, ...]:
+    """If it is one of this parameter's factors."""
+    spec = next((spec for spec in FACTORS if outline.get(spec.name) is tensor), None)
+    if spec is None or (row_dims := row_dims_of(shard.shape)) is None:
+        return ()
+    layout = Layout(shard.shape, 1, True, row_dims)
+    return spec.summed_dims(layout) if tensor.shape == spec.shape(layout) else ()
 
 
 def _state_dicts_with(group: Template, value: Any, path: Path) -> Iterator[tuple[Path, Mapping[str, Any]]]:

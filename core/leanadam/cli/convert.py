@@ -20,7 +20,7 @@ from leanadam.checkpoint.pickles import Opaque
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
 from leanadam.cli.opening import NO_CHECKSUMS, add_file_argument, as_path, file_in, open_checkpoint, progress_bar
 from leanadam.cli.output import staged
-from leanadam.formats import FORMATS
+from leanadam.formats import FACTORED, FORMATS
 from leanadam.formats.blocks import BlockFormat
 from leanadam.formats.coding import choose_coding
 from leanadam.formats.stored import Stored
@@ -31,10 +31,14 @@ from leanadam.placement import PLACEMENTS, Placement
 from leanadam.placement.resident import CPU
 from leanadam.state.convert import convert
 from leanadam.state.marks import marks
+from leanadam.state.vocabulary import vocabulary_matrices
 from leanadam.tensors.shards import Shard
 from leanadam.weights import NEAREST
 
-_TARGETS = ("torch", "bitsandbytes", *FORMATS)
+_FACTORED = {"factored": "int4"} | {each.name: state for state, each in FACTORED.items()}
+"""The targets that are for `AdamWFactored`, each with its `state`."""
+_FOREIGN = "torch", "bitsandbytes"
+_TARGETS = (*_FOREIGN, *FORMATS, *_FACTORED)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     target, path, output = one_of("--to", args.to, _TARGETS), file_in(args.file), as_path(args.output)
-    if args.block_size is not None and not isinstance(FORMATS.get(target), BlockFormat):
+    if args.block_size is not None and not isinstance(FORMATS.get(_FACTORED.get(target, target)), BlockFormat):
         raise ValueError(f"--block-size is for a format with blocks of any size, and {target} has none.")
     if args.optim_bits is not None and target != "bitsandbytes":
         raise ValueError(f"--optim-bits is for --to bitsandbytes, and {target} names its own bits.")
@@ -77,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"The other files of {path.parent} were copied beside it, unchanged.")
     elif args.file.is_dir():
         print("That is the optimizer's file alone. For a folder to resume from, end OUT with a /.")
-    if target not in FORMATS and any(state.source.weights.specs for each in optimizers for state in each.states):
+    if target in _FOREIGN and any(state.source.weights.specs for each in optimizers for state in each.states):
         print(f"{target} has no place for the weights' extra bits, so they were left out.")
     if not has_checksums(path):
         print(NO_CHECKSUMS.format(path))
@@ -121,7 +125,7 @@ def _convert_in_place(
             else:
                 converted = _converted(optimizer, target, args.block_size, _workspace(target, folder), bar)
             optimizer.state_dict.update(_for_torch(converted, is_fairseq) if target == "torch" else converted)
-    if is_fairseq and target not in FORMATS and all(_is_adams(group) for each in optimizers for group in each.groups):
+    if is_fairseq and target in _FOREIGN and all(_is_adams(group) for each in optimizers for group in each.groups):
         _rename_for_stock_adam(contents["optimizer_history"])
 
 
@@ -135,22 +139,26 @@ def _workspace(target: str, folder: Path) -> Placement:
 def _converted(
     optimizer: SavedOptimizer, target: str, block_size: int | None, workspace: Placement, bar: Any
 ) -> dict[str, Any]:
-    storage = {"state": "fp32" if target == "torch" else target, "block_size": block_size}
-    groups = [{"seed": 0, **group, **storage} for group in optimizer.groups]
+    storage = {"state": "fp32" if target == "torch" else _FACTORED.get(target, target), "block_size": block_size}
+    groups = [{"seed": 0, **_under_rule_for(target, group), **storage} for group in optimizer.groups]
+    embeddings = vocabulary_matrices({number: state.shape for number, state in enumerate(optimizer.states)})
     options = {
         id(old): read_group(completed(_built(new), {})) for old, new in zip(optimizer.groups, groups, strict=True)
     }
 
-    def empty(state: SavedState) -> Stored:
+    def empty(number: int, state: SavedState) -> Stored:
         weights, (rule, _, asked, seed) = (
             NEAREST if target == "torch" else state.source.weights,
             options[id(state.group)],
         )
-        asked = asked._replace(weights=weights, buffers=rule.buffers_in(state.source.names))
+        asked = asked._replace(weights=weights)
+        if target not in _FACTORED:
+            asked = asked._replace(buffers=rule.buffers_in(state.source.names))
+        asked = asked.for_embeddings() if number in embeddings else asked
         coding = choose_coding(asked, state.shape, state.stand_in.dtype, weights)
         return Stored.empty(coding, Shard.whole(state.shape), CPU, state.stand_in.dtype, seed, state.source.stream or 0)
 
-    targets = list(map(empty, optimizer.states))
+    targets = [empty(*each) for each in enumerate(optimizer.states)]
     workspace.reserve(targets)
     entries = dict(optimizer.state_dict["state"])
     for state, stored in zip(optimizer.states, targets, strict=True):
@@ -166,8 +174,20 @@ def _converted(
     return {"state": entries, "param_groups": groups}
 
 
+def _under_rule_for(target: str, group: Mapping[str, Any]) -> dict[str, Any]:
+    """AdamW and its factored form continue each other."""
+    rule = rule_of({"rule": "adam", **group})
+    if target not in _FACTORED:
+        kept = {key: value for key, value in group.items() if key != "factor_embeddings"}
+        return kept | {"rule": rule.approximates} if rule.approximates else kept
+    if (rule.approximates or rule.name) != "adam":
+        raise ValueError(f"Only AdamW's state can be factored, and this is the '{rule.name}' rule's.")
+    # Another library's group may not say how it decays. AdamWFactored would decouple that too.
+    return {"decoupled_weight_decay": True, "factor_embeddings": False, **group, "rule": "adam_factored"}
+
+
 def _for_bitsandbytes(optimizer: SavedOptimizer, bits: int | None, workspace: Placement, bar: Any) -> dict[str, Any]:
-    groups = list(map(to_bitsandbytes.translate_group, optimizer.groups))
+    groups = [to_bitsandbytes.translate_group(_under_rule_for("bitsandbytes", each)) for each in optimizer.groups]
     targets = [
         Stored.empty(to_bitsandbytes.coding_for(state, bits), Shard.whole(state.shape), CPU, torch.float32)
         for state in optimizer.states
@@ -196,7 +216,8 @@ def _for_torch(converted: Mapping[str, Any], is_fairseq: bool) -> dict[str, Any]
 
 
 def _is_adams(group: Mapping[str, Any]) -> bool:
-    return rule_of({"rule": "adam", **group}).kernel == "adam"
+    rule = rule_of({"rule": "adam", **group})
+    return "adam" in (rule.kernel, rule.approximates)
 
 
 def _rename_for_stock_adam(history: Any) -> None:

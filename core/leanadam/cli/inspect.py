@@ -13,7 +13,7 @@ from leanadam.checkpoint.files import has_checksums
 from leanadam.checkpoint.saved import SavedOptimizer, SavedState
 from leanadam.cli.opening import NO_CHECKSUMS, add_file_argument, file_in, open_checkpoint, progress_bar
 from leanadam.cli.saved_weights import WeightsReport, check_weights
-from leanadam.formats import FORMATS
+from leanadam.formats import FACTORED, FORMATS
 from leanadam.formats.blocks import BlockFormat
 from leanadam.options.checks import number, readable_size
 from leanadam.state.values import bytes_in
@@ -80,7 +80,8 @@ def _count_values(state: SavedState, bar: Any) -> Counter[str]:
 
 def _hides_non_finite(format_name: str) -> bool:
     """A NaN would spoil its block's scale, so it is stored as zero."""
-    return isinstance(FORMATS.get(format_name), BlockFormat)
+    is_factored = any(each.name == format_name for each in FACTORED.values())
+    return is_factored or isinstance(FORMATS.get(format_name), BlockFormat)
 
 
 def _as_text(report: dict[str, Any]) -> str:

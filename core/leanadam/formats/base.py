@@ -57,6 +57,10 @@ class Format(abc.ABC):
         """What to encode of a step's new moments, given the tile as it was before the step."""
         return moments
 
+    def limit_converted(self, moments: Sequence[Tensor], tile: Stored) -> Sequence[Tensor]:
+        """What to encode of moments that come from another format."""
+        return moments
+
     def damage(self, tile: Stored) -> str | None:
         """What is wrong with a tile from a checkpoint, if no encoder can have written it."""
         return None

@@ -58,10 +58,10 @@ class BlockNoise:
     tile: Stored
 
     def for_exp_avg(self) -> Tensor:
-        return _split(self.noise.for_exp_avg(), self.tile)
+        return split_blocks(self.noise.for_exp_avg(), self.tile)
 
     def for_exp_avg_sq(self) -> Tensor:
-        return _split(self.noise.for_exp_avg_sq(), self.tile)
+        return split_blocks(self.noise.for_exp_avg_sq(), self.tile)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,26 +92,26 @@ class BlockFormat(Format):
         moments = []
         for buffer in tile.coding.buffers:
             *specs, scales = self.specs((buffer,))
-            codes = [_split(_read_codes(tile.tensors[spec.name], spec), tile) for spec in specs]
+            codes = [split_blocks(_read_codes(tile.tensors[spec.name], spec), tile) for spec in specs]
             moments += self.codecs[type(buffer)].decode(codes, tile.tensors[scales.name], BlockNoise(noise, tile))
-        return [_join(moment, tile) for moment in moments]
+        return [join_blocks(moment, tile) for moment in moments]
 
     def encode(self, moments: Sequence[Tensor], tile: Stored, noise: Noise) -> None:
         by_name = dict(zip(tile.coding.names, moments, strict=True))
         for buffer in tile.coding.buffers:
             *specs, scales = self.specs((buffer,))
-            own = [_split(by_name[name], tile) for name in buffer.names]
+            own = [split_blocks(by_name[name], tile) for name in buffer.names]
             codes, words = self.codecs[type(buffer)].encode(own, BlockNoise(noise, tile))
             for spec, each in zip(specs, codes, strict=True):
-                _write_codes(tile.tensors[spec.name], spec, _join(each, tile))
+                _write_codes(tile.tensors[spec.name], spec, join_blocks(each, tile))
             tile.tensors[scales.name].copy_(words.view(-1))
 
     def limit_outliers(self, moments: Sequence[Tensor], tile: Stored) -> Sequence[Tensor]:
         by_name, limited = dict(zip(tile.coding.names, moments, strict=True)), []
         for buffer in tile.coding.buffers:
-            own, scales = [_split(by_name[name], tile) for name in buffer.names], self.specs((buffer,))[-1]
+            own, scales = [split_blocks(by_name[name], tile) for name in buffer.names], self.specs((buffer,))[-1]
             limited += self.codecs[type(buffer)].limit_outliers(own, tile.tensors[scales.name])
-        return [_join(moment, tile) for moment in limited]
+        return [join_blocks(moment, tile) for moment in limited]
 
     def damage(self, tile: Stored) -> str | None:
         for buffer in tile.coding.buffers:
@@ -145,7 +145,7 @@ def _write_codes(target: Tensor, spec: TensorSpec, codes: Tensor) -> None:
     target.copy_(codes)
 
 
-def _split(values: Tensor, tile: Stored) -> Tensor:
+def split_blocks(values: Tensor, tile: Stored) -> Tensor:
     """A tile's elements with one block to a row. Zeros fill a short block, and take no part in its scales."""
     columns = tile.layout.columns
     rows, block_size = values.view(-1, columns), min(tile.layout.block_size, columns)
@@ -153,5 +153,5 @@ def _split(values: Tensor, tile: Stored) -> Tensor:
     return (pad(rows, (0, missing)) if missing else rows).view(-1, block_size)
 
 
-def _join(blocks: Tensor, tile: Stored) -> Tensor:
+def join_blocks(blocks: Tensor, tile: Stored) -> Tensor:
     return blocks.view(tile.layout.rows, -1)[:, : tile.layout.columns].reshape(-1)

@@ -25,6 +25,13 @@ class AdamPair(Buffer):
     names: tuple[str, ...] = ("exp_avg", "exp_avg_sq")
 
 
+class Factored(AdamPair):
+    """An `AdamPair` whose second moment is kept as one value for each row of a matrix and one for each column.
+
+    A tensor that is no matrix, or a small one, gets a plain `AdamPair` in its place.
+    """
+
+
 class Positive(Buffer):
     """A moment that is never negative, and is of the size of the `AdamPair`'s second, which it follows."""
 

@@ -134,7 +134,7 @@ class PairCodec:
         return _is_sound(scales)
 
 
-def _rough_root(ratios: Tensor) -> Tensor:
+def rough_root(ratios: Tensor) -> Tensor:
     """The square root to within 7%, by halving the bit pattern: the same on every device."""
     return from_bits((ratios >> 1) + (ONE >> 1))
 
@@ -162,7 +162,7 @@ def _decode_squares(grid: RatioGrid, codes: Tensor, scales: Tensor) -> tuple[Ten
     """The second moments, the roots of their ratios, and the first moment's scales."""
     peak, gap, scale = read_scales(scales)
     ratios = grid.decode(codes, gap)
-    return (from_bits(ratios) * peak).masked_fill(codes == 0, 0), _rough_root(ratios), scale
+    return (from_bits(ratios) * peak).masked_fill(codes == 0, 0), rough_root(ratios), scale
 
 
 def _encode_squares(grid: RatioGrid, squares: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -176,4 +176,4 @@ def _encode_squares(grid: RatioGrid, squares: Tensor, noise: Tensor) -> tuple[Te
     gap = grid.gap(ratios.amin(1, keepdim=True))
     ratios = torch.maximum(ratios, grid.floor(gap))
     codes = grid.encode(ratios, gap, noise).masked_fill(unused, 0)
-    return codes, _rough_root(ratios), torch.cat([to_bits(peak), gap], dim=1)
+    return codes, rough_root(ratios), torch.cat([to_bits(peak), gap], dim=1)

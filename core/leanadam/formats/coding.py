@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from leanadam.formats.base import Format
-from leanadam.formats.buffers import Buffers, moment_names
+from leanadam.formats.buffers import AdamPair, Buffers, Factored, moment_names
 from leanadam.formats.dense import FP32, FP64
+from leanadam.formats.factored import FACTORED
+from leanadam.formats.factors import row_dims_of
 from leanadam.tensors.layout import Layout
 from leanadam.tensors.specs import TensorSpec
 from leanadam.weights import SIXTEEN_BIT, WeightMode
@@ -39,6 +41,16 @@ class Storage(NamedTuple):
     buffers: Buffers
     at_any_size: bool = False
     """Whether a small tensor gets `format` too."""
+    factors_embeddings: bool = False
+
+    def for_embeddings(self) -> Storage:
+        """For a model's token embeddings and its head."""
+        return self if self.factors_embeddings else self.overridden(self.format)
+
+    def overridden(self, state_format: Format) -> Storage:
+        """For a parameter that has a format of its own, which holds its moments whole."""
+        buffers = (AdamPair(),) if isinstance(self.buffers[0], Factored) else self.buffers
+        return self._replace(format=state_format, buffers=buffers)
 
 
 @dataclass(frozen=True)
@@ -67,9 +79,7 @@ class Coding:
     @cached_property
     def moment_specs(self) -> tuple[TensorSpec, ...]:
         specs = self.format.specs(self.buffers)
-        if self.block_size == 1:  # there is nothing to pack in a block of one element
-            return tuple(TensorSpec(*astuple(spec)) for spec in specs)
-        return specs
+        return tuple(spec.spread() for spec in specs) if self.block_size == 1 else specs
 
     @cached_property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -79,6 +89,10 @@ class Coding:
     def resized(self) -> tuple[str, ...]:
         """The names of the values whose size changes at each step."""
         return tuple(spec.name for spec in self.specs if spec.resizes)
+
+    @cached_property
+    def is_factored(self) -> bool:
+        return isinstance(self.buffers[0], Factored)
 
     @cached_property
     def has_scales(self) -> bool:
@@ -91,6 +105,10 @@ class Coding:
         return pick if len(self.specs) > 1 else lambda tensors: (pick(tensors),)
 
     def layout(self, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Layout:
+        if self.is_factored:
+            if (row_dims := row_dims_of(shape)) is None:
+                raise ValueError(f"its state is factored, which that of a tensor of shape {shape} never is")
+            return _shared_layout(local_shape, self.block_size, True, row_dims)
         by_row = self.has_scales and math.prod(shape[1:]) >= _SHORTEST_ROW
         return _shared_layout(local_shape, self.block_size, by_row)
 
@@ -108,5 +126,10 @@ def choose_coding(
         state_format = FP32
     else:
         state_format = storage.format
-    weights = (storage.weights or automatic).serving(dtype)
-    return Coding(state_format, weights, state_format.block_size(storage.block_size), storage.buffers)
+    weights, buffers = (storage.weights or automatic).serving(dtype), storage.buffers
+    if isinstance(buffers[0], Factored):
+        if dtype != torch.float64 and math.prod(shape) >= smallest and row_dims_of(shape):
+            state_format = FACTORED[state_format.name]
+        else:
+            buffers = (AdamPair(),)
+    return Coding(state_format, weights, state_format.block_size(storage.block_size), buffers)

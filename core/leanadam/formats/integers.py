@@ -19,7 +19,7 @@ from leanadam.formats.signed import SignedCodec
 from leanadam.tensors.floats import ONE, from_bits
 from leanadam.tensors.specs import TensorSpec
 
-_UNIT = 1 << 24  # one step of the linear grid, in the fixed point that the dither is added in
+UNIT = 1 << 24  # one step of the linear grid, in the fixed point that the dither is added in
 _OCTAVE = 1 << 23  # in fp32 bit patterns
 
 
@@ -35,12 +35,12 @@ class DitheredGrid:
         return ((1 << self.bits) - 1) / 2
 
     def encode(self, values: Tensor, inverse_scale: Tensor, noise: Tensor) -> Tensor:
-        fixed = (values * (inverse_scale * _UNIT)).int()
-        return ((fixed + (_UNIT // 2 - 1 - noise)) >> 24) & ((1 << self.bits) - 1)
+        fixed = (values * (inverse_scale * UNIT)).int()
+        return ((fixed + (UNIT // 2 - 1 - noise)) >> 24) & ((1 << self.bits) - 1)
 
     def decode(self, codes: Tensor, scale: Tensor, noise: Tensor) -> Tensor:
         fixed = (codes << (32 - self.bits)) >> (8 - self.bits)
-        return (fixed | noise).float() * (scale * (1 / _UNIT))
+        return (fixed | noise).float() * (scale * (1 / UNIT))
 
 
 class FineLogGrid:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.coding import Coding
-from leanadam.tensors.layout import TILE, Layout, Tile
+from leanadam.tensors.layout import TILE, Layout, Tile, Window
 from leanadam.tensors.noise import Indices, Noise, stream_key, stream_with_key
 from leanadam.tensors.shards import Shard
 from leanadam.tensors.shifts import fast_shifts
@@ -32,6 +32,8 @@ class Stored(NamedTuple):
     """Both are the parameter's."""
     is_resident: bool = False
     """Whether a swap leaves it on the device."""
+    window: Window | None = None
+    """Of a tile of factored state."""
 
     @classmethod
     def empty(
@@ -40,6 +42,11 @@ class Stored(NamedTuple):
         layout = coding.layout(shard.shape, shard.local_shape)
         return cls(coding, layout, {}, seed, stream, *shard.origin(layout), device, dtype)
 
+    @property
+    def place(self) -> Window:
+        """Where factored state lies among the rows and columns that its factors are for."""
+        return self.window or Window(self.layout)
+
     def tiles(self, limit: int | None = None, start: int = 0, stop: int | None = None) -> Iterator[Tile]:
         return self.layout.tiles(limit or TILE, start, stop)
 
@@ -47,7 +54,8 @@ class Stored(NamedTuple):
         tensors = {spec.name: spec.cut(self.tensors[spec.name], tile) for spec in self.coding.specs}
         layout = Layout((tile.size // tile.columns, tile.columns), self.layout.block_size, by_row=True)
         first = self.first + tile.start + tile.start // self.layout.columns * self.row_gap
-        return self._replace(layout=layout, tensors=tensors, first=first)
+        window = self.place.onto(tile) if self.coding.is_factored else None
+        return self._replace(layout=layout, tensors=tensors, first=first, window=window)
 
     def all_tensors(self) -> Iterator[Tensor]:
         return (tensor for spec in self.coding.specs for tensor in spec.tensors(self.tensors[spec.name]))

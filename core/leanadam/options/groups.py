@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from leanadam.formats import FORMATS, Format
+from leanadam.formats import FORMATS, states_for
 from leanadam.formats.coding import Storage
 from leanadam.options.checks import number
 from leanadam.options.table import OPTIONS
@@ -101,21 +101,20 @@ def read_group(group: Mapping[str, Any]) -> GroupOptions:
     rule = rule_of(group)
     h = Hyperparameters(**{key: OPTIONS[key].checked(group[key]) for key in rule.keys})
     state, weights, block_size, seed = (OPTIONS[key].checked(group[key]) for key in GROUP_KEYS if key != "rule")
-    options = GroupOptions(
-        rule, h, Storage(FORMATS[state], WEIGHT_MODES.get(weights), block_size, rule.buffers_for(h)), seed
-    )
-    refuse_format(FORMATS[state], options)
+    storage = Storage(FORMATS[state], WEIGHT_MODES.get(weights), block_size, rule.buffers_for(h))
+    options = GroupOptions(rule, h, storage._replace(factors_embeddings=vars(h).get("factor_embeddings", False)), seed)
+    refuse_format(options.storage, options)
     return options
 
 
-def refuse_format(state_format: Format, options: GroupOptions) -> None:
-    """Raises if it can't hold the rule's buffers."""
-    rule, buffer = options.rule, options.rule.buffers[0]
-    if type(buffer) not in state_format.ids:
-        fitting = ", ".join(name for name, each in FORMATS.items() if type(buffer) in each.ids)
+def refuse_format(storage: Storage, options: GroupOptions) -> None:
+    """Raises if its format can't hold its buffers, under the group's rule."""
+    rule, state_format, buffer = options.rule, storage.format, storage.buffers[0]
+    if state_format.name not in (fitting := states_for(buffer)):
         raise ValueError(
-            f"state='{state_format.name}' can't hold the '{rule.name}' rule's state. Choose from: {fitting}."
+            f"state='{state_format.name}' can't hold the '{rule.name}' rule's state. Choose from: {', '.join(fitting)}."
         )
+    state_format = fitting[state_format.name]
     name, beta = rule.momentum(options.hyperparameters)
     if beta > state_format.largest_decay(buffer):
         raise ValueError(

@@ -120,6 +120,8 @@ _TABLE = (
     Option("stacked", None, "rule", flag,
            "Whether a tensor is a stack of matrices in its last two dimensions, and not a convolution."),
     Option("transposed", False, "rule", flag, "Whether a matrix has a row for each input, and not for each output."),
+    Option("factor_embeddings", False, "rule", flag,
+           "Factors the second moment of the token embeddings and the head too, which otherwise keep theirs whole."),
     Option("rule", "adam", "group", _choice(RULES), "The maths, which the class sets."),
     Option("state", "fp32", "group", _choice(FORMATS), "The format of the moments."),
     Option("weights", "auto", "group", _choice(keywords.WeightsName),

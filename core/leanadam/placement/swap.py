@@ -52,7 +52,7 @@ class Swap(Placement):
 
     def _may_leave(self, spec: TensorSpec) -> bool:
         keys = self._settings["state_keys"]
-        return keys is None or not spec.moments or any(name in keys for name in spec.moments)
+        return not spec.is_shared and (keys is None or not spec.moments or any(name in keys for name in spec.moments))
 
     def _usual_tier(self, spec: TensorSpec, state: Stored) -> str:
         return "host" if not state.is_resident and self._may_leave(spec) else super()._usual_tier(spec, state)

@@ -88,7 +88,7 @@ class Updater:
         done: Counter[int] = Counter()
         for row, size in self._done:
             done[row] += size
-        scalars, backend = Scalars(self.scalars.values.cpu(), self.scalars.counts.cpu()), TorchBackend()
+        scalars, backend = self.scalars.on_host(), TorchBackend()
         for work in (work for work in works if done[work.row]):
             for tile in work.state.tiles(start=done[work.row]):
                 home = work.state.cut(tile)

@@ -64,10 +64,13 @@ class Adam(Rule):
         exp_avg = moments[0] * c.beta1 + grad * c.first_gain
         exp_avg_sq = moments[1] * c.beta2 + (grad * c.second_gain).square()
         updated = [exp_avg, exp_avg_sq, *(torch.where(old >= exp_avg_sq, old, exp_avg_sq) for old in moments[2:])]
-        return exp_avg / (_sqrt(updated[-1]) + c.eps), updated
+        return exp_avg / (exact_sqrt(updated[-1]) + c.eps), updated
 
     def may_be_of(self, group: Mapping[str, Any]) -> bool:
         return all(key in group for key in ("lr", "betas", "eps", "weight_decay"))
+
+
+ADAM = Adam()
 
 
 class RmsScaled(Adam):
@@ -83,6 +86,6 @@ class RmsScaled(Adam):
         return c._replace(eps=max(h.eps, _LEAST_EPS), step_size=c.step_size * c.decay)
 
 
-def _sqrt(values: Tensor) -> Tensor:
+def exact_sqrt(values: Tensor) -> Tensor:
     # On the CPU torch's fp32 root is MKL's, which is not correctly rounded.
     return values.double().sqrt().to(values.dtype) if values.is_cpu else values.sqrt()

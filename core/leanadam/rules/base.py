@@ -16,6 +16,9 @@ Hyperparameters = SimpleNamespace
 
 DECAY, STEP_SIZE, MOVES_WEIGHTS = range(3)
 """The places of the scalars that every rule starts with."""
+SQUARE_GAIN, SQUARE_DECAY = 3, 4
+"""Of the next two, for a rule with a `Factored` buffer. Before its update, each factor is multiplied by the decay, and
+gains its sum of `(grad * gain) ** 2`."""
 
 
 class Rule(abc.ABC):
@@ -39,6 +42,8 @@ class Rule(abc.ABC):
     """Whether its step on a flattened model would differ from its steps on the model's tensors."""
     least_rms: ClassVar[float | None] = None
     """If set, the step size is multiplied by the RMS of the parameter's weights, or by this if that is less."""
+    approximates: ClassVar[str | None] = None
+    """The rule whose hyperparameters and checkpoints it shares, if it has none of its own."""
     stage: ClassVar[Literal["whole", "propose", "commit"]] = "whole"
     """The last two are those of a rule that has a transform: see `transform.py`."""
 
@@ -60,6 +65,10 @@ class Rule(abc.ABC):
 
     def buffers_for(self, h: Hyperparameters) -> Buffers:
         return tuple(buffer for buffer in self.buffers if buffer.option is None or getattr(h, buffer.option))
+
+    def keeping(self, buffers: Buffers) -> Rule:
+        """What updates a parameter whose state has these, which may be others than `buffers_for` asked for."""
+        return self
 
     def buffers_in(self, entry: Collection[Any]) -> Buffers:
         """Those of saved state, to go by its keys."""

@@ -10,21 +10,27 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.coding import Coding
+from leanadam.formats.factor_sums import factor_sums
+from leanadam.formats.factors import FACTORS
 from leanadam.formats.stored import Stored
 from leanadam.state.source import Source
-from leanadam.tensors.layout import TILE, Layout, Tile
+from leanadam.tensors.layout import TILE, Tile
 from leanadam.tensors.ranges import read_range
+from leanadam.tensors.shards import complete_sums, local
 from leanadam.tensors.shifts import fast_shifts
 from leanadam.tensors.specs import TensorSpec, block_numbers
 from leanadam.tensors.subclasses import plain
 
 
-def convert(source: Source, target: Stored, weights: Tensor) -> None:
-    """Fills `target`, which may share tensors with `source`. What needs no re-encoding is copied bit for bit."""
+def convert(source: Source, target: Stored, param: Tensor) -> None:
+    """Fills `target`, which may share tensors with `source`. What needs no re-encoding is copied bit for bit.
+
+    To factor the moments of a sharded parameter, every rank that holds a part of it must call this.
+    """
     with fast_shifts(target.device):
         if source.names:
-            _convert_moments(source, target)
-        _convert_extra_bits(source, target, weights)
+            _convert_moments(source, target, param)
+        _convert_extra_bits(source, target, local(param))
 
 
 def decode_into(outputs: Mapping[str, Tensor], source: Source) -> None:
@@ -50,10 +56,10 @@ def obstacle(source: Source, target: Stored) -> str | None:
 def spread(source: Stored) -> Stored:
     """The same state with a block to each element, which can be sharded in any way. Codes are shared, not copied."""
     coding = dataclasses.replace(source.coding, block_size=1)
-    layout = Layout(source.layout.shape, 1, source.layout.by_row)
+    layout = dataclasses.replace(source.layout, block_size=1)
     tensors = dict(source.tensors)
     for before, spec in zip(source.coding.specs, coding.specs, strict=True):
-        if before.per_block:
+        if before.per_block or before != spec:
             tensors[spec.name] = spec.zeros(layout, next(iter(before.tensors(tensors[spec.name])), source).device)
             for tile in source.tiles():
                 part = source.cut(tile)
@@ -62,7 +68,7 @@ def spread(source: Stored) -> Stored:
     return source._replace(coding=coding, layout=layout, tensors=tensors)
 
 
-def _convert_moments(source: Source, target: Stored) -> None:
+def _convert_moments(source: Source, target: Stored, param: Tensor) -> None:
     old, coding, was_spread = source.stored, target.coding, None
     if old and (old.coding.format, old.coding.buffers) == (coding.format, coding.buffers):
         if old.layout == target.layout:
@@ -70,13 +76,32 @@ def _convert_moments(source: Source, target: Stored) -> None:
             return
         if old.coding.block_size == 1 and not coding.resized:
             was_spread = old
+    factors = _factors(source, target, param) if coding.is_factored else {}
+    own = [spec for spec in coding.moment_specs if not spec.is_shared]
     for tile in target.tiles(TILE // 2):  # decoding and encoding have their temporaries at once
         part = target.cut(tile)
         if not (was_spread and _regroup(was_spread, tile, part)):
             device = part.rests_on()
             scratch = part.map(lambda tensor, device=device: torch.empty_like(tensor, device=device))  # type: ignore[misc]
-            coding.format.encode(_moments_for(coding, source, tile, device), scratch, scratch.noise(source.step))
-            _copy(scratch.tensors, part, coding.moment_specs)
+            scratch = scratch._replace(tensors={**scratch.tensors, **factors})
+            moments = coding.format.limit_converted(_moments_for(coding, source, tile, device), scratch)
+            coding.format.encode(moments, scratch, scratch.noise(source.step))
+            _copy(scratch.tensors, part, own)
+    _copy(factors, target, (spec for spec in coding.moment_specs if spec.is_shared))  # the source may be read from them
+
+
+def _factors(source: Source, target: Stored, param: Tensor) -> dict[str, Tensor]:
+    device, layout = target.rests_on(), target.layout
+    if source.stored and source.stored.coding.is_factored:
+        return {spec.name: source.stored.tensors[spec.name].to(device) for spec in FACTORS}
+
+    def squares(start: int, stop: int) -> Tensor:
+        return source.moments(start, stop)[source.names.index("exp_avg_sq")].float().to(device)
+
+    factors = {spec.name: spec.zeros(layout, device) for spec in FACTORS}
+    factor_sums(squares, layout, [each.view(-1) for each in factors.values()], TILE)
+    complete_sums((factors[spec.name].view(-1), param, spec.summed_dims(layout)) for spec in FACTORS)
+    return factors
 
 
 def _moments_for(coding: Coding, source: Source, tile: Tile, device: torch.device) -> Sequence[Tensor]:
@@ -110,7 +135,7 @@ def _copy(tensors: Mapping[str, Any], target: Stored, specs: Iterable[TensorSpec
 
 def _regroup(source: Stored, tile: Tile, part: Stored) -> bool:
     """Undoes `spread` for one tile, if its blocks lie where they lay before."""
-    for spec in part.coding.moment_specs:
+    for spec in (spec for spec in part.coding.moment_specs if not spec.is_shared):
         target = part.tensors[spec.name].view(-1, spec.width)
         value = read_range(source.tensors[spec.name], tile.start * spec.width, tile.stop * spec.width)
         value = value.view(-1, spec.width).to(target.device)
@@ -120,5 +145,5 @@ def _regroup(source: Stored, tile: Tile, part: Stored) -> bool:
             if not torch.equal(target[blocks], value):
                 return False
         else:
-            target.copy_(value)
+            target.view(-1).copy_(spec.packed(value, part.layout))
     return True

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.formats import FORMATS_BY_ID
+from leanadam.formats import FORMATS_BY_ID, formats_for
+from leanadam.formats.buffers import Factored
 from leanadam.formats.coding import LARGEST_BLOCK, Coding
 from leanadam.formats.stored import Stored
 from leanadam.options.checks import integer
@@ -47,12 +48,13 @@ def marked_coding(entry: Mapping[str, Any], rule: Rule) -> Coding:
             f"written by a newer leanadam than this one, which reads version {VERSION}: upgrade leanadam"
         )
     state_format = FORMATS_BY_ID[format_id]
-    if state_format.ids.get(type(rule.buffers[0])) != format_id:
+    buffers = (Factored(),) if Factored in state_format.ids else rule.buffers_in(entry)
+    if state_format not in formats_for(rule.buffers) or state_format.ids.get(type(buffers[0])) != format_id:
         raise UnreadableError(f"its state is not the '{rule.name}' rule's", f"it can't be read. {START_AFRESH}")
     block_size = integer("block_size mark", entry.get("block_size"), 1, state_format.block_size(LARGEST_BLOCK))
     if block_size not in (1, state_format.block_size(block_size)):
         raise UnreadableError(f"state='{state_format.name}' has no block size of {block_size}")
-    return Coding(state_format, WEIGHT_MODES_BY_ID[weights_id], block_size, rule.buffers_in(entry))
+    return Coding(state_format, WEIGHT_MODES_BY_ID[weights_id], block_size, buffers)
 
 
 def read_values(entry: Mapping[str, Any], specs: Iterable[TensorSpec], empty: Stored, param: Tensor) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from leanadam.state.streams import new_streams
 from leanadam.state.values import UnreadableError
 from leanadam.tensors.flat import is_flattened
 from leanadam.tensors.partitions import Partitions
-from leanadam.tensors.shards import Shard, local, shard_of
+from leanadam.tensors.shards import Shard, shard_of
 from leanadam.weights import WIDE
 
 State = MutableMapping[Any, Any]
@@ -57,6 +57,8 @@ class StateTable:
         self.partitions = Partitions()
         self.overrides: Mapping[int, str] = {}
         """Formats by position, which outlasts a wrapper's swapping of the parameters."""
+        self.embeddings: frozenset[int] = frozenset()
+        """The positions of the token embeddings and the head."""
         self.choose_state: Callable[[Tensor, dict[str, Any]], str | None] = lambda param, group: None
         self.adopted_weights: dict[int, str] = {}
         """By group number: a mode that the group has from a checkpoint, and not because the user asked for it."""
@@ -102,7 +104,7 @@ class StateTable:
             # "auto" goes on with the mode that the state was written in, unless the group has just been set to "auto".
             goes_on = source.weights is not WIDE and (was is None or was.storage.weights is None)
             automatic = source.weights if goes_on else self.placement.automatic_weights
-            refuse_format(storage.format, options)
+            refuse_format(storage, options)
             shard = shard_of(param)
             coding = choose_coding(storage, shard.shape, param.dtype, automatic, is_flattened(param))
             self.placement.refuse(coding)
@@ -197,7 +199,7 @@ class StateTable:
             state[member.param] = entry  # the old state goes before the new one comes
         stored = target._replace(tensors=home or self.placement.allocate(target))
         if not (source.stored and home is source.stored.tensors):
-            convert(source, stored, local(member.param))
+            convert(source, stored, member.param)
         self.fill(entry, stored, source, member)
         entry.purpose, entry.exports = self._purpose(member, options), exports
         state[member.param] = entry
@@ -209,11 +211,11 @@ class StateTable:
     def _storage(self, member: Member, options: GroupOptions) -> Storage:
         """Its group's, unless the parameter has a format of its own."""
         if overridden := self.overrides.get(member.position):
-            return options.storage._replace(format=FORMATS[overridden])
+            return options.storage.overridden(FORMATS[overridden])
         with member.named_in_errors():
             if (chosen := self.choose_state(member.param, member.group)) is None:
-                return options.storage
-            return options.storage._replace(format=FORMATS[OPTIONS["state"].checked(chosen)], at_any_size=True)
+                return options.storage.for_embeddings() if member.position in self.embeddings else options.storage
+            return options.storage.overridden(FORMATS[OPTIONS["state"].checked(chosen)])._replace(at_any_size=True)
 
 
 @contextlib.contextmanager

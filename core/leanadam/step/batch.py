@@ -20,6 +20,7 @@ from leanadam.rules.base import MOVES_WEIGHTS, STEP_SIZE
 from leanadam.rules.transform import TransformedRule
 from leanadam.state.entry import ParamState
 from leanadam.state.shown import COUNT
+from leanadam.step.reduce import Reduction
 from leanadam.step.transform import Chunk, TransformUpdater
 from leanadam.tensors.shards import local
 from leanadam.tensors.subclasses import plain
@@ -35,11 +36,19 @@ class Batch:
     """A parameter's place in it is its row of the scalars. A tensor subclass has a batch to itself."""
 
     def __init__(
-        self, rule: Rule, backend: Backend, device: torch.device, is_distributed: bool, is_subclass: bool
+        self,
+        rule: Rule,
+        backend: Backend,
+        device: torch.device,
+        is_distributed: bool,
+        is_subclass: bool,
+        backends: Backends,
     ) -> None:
         self.rule, self.backend, self.device = rule, backend, device
         self._is_distributed, self.is_subclass = is_distributed, is_subclass
         self._updater: Updater | TransformUpdater | None = None
+        self._reduction: Reduction | None = None
+        self._backends = backends
         self.params: list[Tensor] = []
         self.group_numbers: list[int] = []
         self.chunks: list[Chunk] = []
@@ -47,12 +56,10 @@ class Batch:
 
     def hand_over(self) -> object:
         """Returns the launch that the last step used, and never touches it again."""
-        used, self._updater = self._updater, None
+        used, self._updater, self._reduction = (self._updater, self._reduction), None, None
         return used
 
-    def scalars(
-        self, entries: Sequence[ParamState], options: Options, clips: Sequence[float], backends: Backends
-    ) -> Scalars:
+    def scalars(self, entries: Sequence[ParamState], options: Options, clips: Sequence[float]) -> Scalars:
         @functools.cache
         def row(group_number: int, count: int, clip: float) -> array[float]:
             return array("d", self.rule.scalars(options[group_number].hyperparameters, count + 1, clip))
@@ -61,7 +68,7 @@ class Batch:
         rows = bytearray().join(map(row, self.group_numbers, counts, clips))
         values = torch.frombuffer(rows, dtype=torch.float64).view(len(entries), -1)
         if self.rule.least_rms is not None:
-            rms = root_mean_squares(self.params, backends)
+            rms = root_mean_squares(self.params, self._backends)
             if self.backend.takes_device_scalars and rms.device == self.device:
                 values = values.to(rms.device, non_blocking=True)
             values[:, STEP_SIZE] *= rms.to(values.device).double().clamp(min=self.rule.least_rms)
@@ -80,6 +87,9 @@ class Batch:
         works = list(
             map(_make_work, zip(weights, grads, map(_stored, entries), itertools.count(), itertools.repeat(None)))
         )
+        if works[0].state.coding.is_factored:
+            self._reduction = self._reduction or Reduction(self.params, self.group_numbers, works, self._backends)
+            scalars.factors = self._reduction.new_factors(works, scalars)
         stepped: Sequence[ParamState] = ()
         rows: list[int] = []
         try:
@@ -91,6 +101,8 @@ class Batch:
                 entry.mark_edited()  # the host may have left some of its tensors there
             raise
         finally:
+            if self._reduction and scalars.factors:
+                self._reduction.commit(works, scalars.factors, range(len(works)) if stepped is entries else rows)
             ParamState.count_step(stepped)
             if stepped and weights[0] is not originals[0] and scalars.values[0, MOVES_WEIGHTS]:
                 originals[0].copy_(weights[0])

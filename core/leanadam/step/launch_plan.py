@@ -65,10 +65,11 @@ class LaunchPlan:
                 if transform := own.transform:
                     Chunk(transform, param)  # which refuses what it can't take
                 device, is_special = placement.updates_on(param.device), is_subclass(local(param))
-                backend = backends.choose(device, own.rule, stored.coding, param.dtype, grad.dtype, is_special)
-            kind = own.rule, backend, param.device, is_distributed(param), is_special or is_subclass(local(grad))
+                rule = own.rule.keeping(stored.coding.buffers)
+                backend = backends.choose(device, rule, stored.coding, param.dtype, grad.dtype, is_special)
+            kind = rule, backend, param.device, is_distributed(param), is_special or is_subclass(local(grad))
             key = len(self.params) if kind[-1] else kind
-            batch, places = self._batches.get(key) or self._batches.setdefault(key, (Batch(*kind), []))
+            batch, places = self._batches.get(key) or self._batches.setdefault(key, (Batch(*kind, backends), []))
             batch.params.append(param)
             batch.group_numbers.append(member.group_number)
             places.append(len(self.params))

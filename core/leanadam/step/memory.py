@@ -183,7 +183,12 @@ def _report_tensor(member: Member, state: Stored, stepper: Stepper) -> TensorRep
     device = stepper.placement.updates_on(param.device)
     with member.named_in_errors():
         backend = stepper.backends.choose(
-            device, rule_of(member.group), coding, param.dtype, param.dtype, is_subclass(local(param))
+            device,
+            rule_of(member.group).keeping(coding.buffers),
+            coding,
+            param.dtype,
+            param.dtype,
+            is_subclass(local(param)),
         )
     return TensorReport(
         name=member.label,

@@ -194,9 +194,7 @@ class Stepper:
         assert clip is not None
         scales = self.gradients.scales(plan.params)
         clips = [clip * scale for scale in scales] if scales else [clip] * len(entries)
-        scalars = [
-            batch.scalars(own, options, each, self.backends) for batch, own, each in plan.batches(entries, clips)
-        ]
+        scalars = [batch.scalars(own, options, each) for batch, own, each in plan.batches(entries, clips)]
         for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
             batch.run(own_grads, own_entries, own_scalars, self.placement)
 

@@ -26,10 +26,24 @@ class Tile(NamedTuple):
     stop_block: int
     columns: int
     """Blocks start afresh after this many elements."""
+    row_length: int
+    """In the layout that it is cut from."""
 
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+
+class Window(NamedTuple):
+    """Where a tile starts among the rows and columns of all that this rank holds of a tensor."""
+
+    whole: Layout
+    row: int = 0
+    column: int = 0
+
+    def onto(self, tile: Tile) -> Window:
+        row, column = divmod(tile.start, tile.row_length)
+        return Window(self.whole, self.row + row, self.column + column)
 
 
 @dataclass(frozen=True)
@@ -39,19 +53,29 @@ class Layout:
     shape: tuple[int, ...]
     block_size: int
     by_row: bool
-    """Whether each index of dimension 0 is a row. If not, the whole tensor is one."""
+    """Whether each index of the first `row_dims` dimensions is a row. If not, the whole tensor is one."""
+    row_dims: int = 1
 
     @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def rows(self) -> int:
-        return self.shape[0] if self.by_row else 1
+        return math.prod(self.shape[: self.row_dims]) if self.by_row else 1
+
+    @property
+    def height(self) -> int:
+        """The rows of one matrix. A tensor with several `row_dims` is a stack of matrices."""
+        return self.shape[self.row_dims - 1] if self.by_row else 1
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.shape[: self.row_dims - 1])
 
     @cached_property
     def columns(self) -> int:
-        return math.prod(self.shape[1:]) if self.by_row else self.size
+        return math.prod(self.shape[self.row_dims :]) if self.by_row else self.size
 
     @property
     def blocks_per_row(self) -> int:
@@ -67,7 +91,15 @@ class Layout:
     def blocks_shape(self) -> tuple[int, ...]:
         if self.block_size == 1:
             return self.shape
-        return (self.rows, self.blocks_per_row) if self.by_row else (self.blocks_per_row,)
+        return (*self.shape[: self.row_dims], self.blocks_per_row) if self.by_row else (self.blocks_per_row,)
+
+    def part(self, box: tuple[slice, ...], group: int) -> tuple[slice, ...]:
+        """Where a box of elements lies in a tensor with an entry for each `group` columns of a row.
+
+        The box must be whole in every dimension after the first that is not a row's.
+        """
+        columns, inner = box[self.row_dims], math.prod(self.shape[self.row_dims + 1 :])
+        return *box[: self.row_dims], slice(columns.start * inner // group, ceil_div(columns.stop * inner, group))
 
     def tiles(self, limit: int, start: int = 0, stop: int | None = None) -> Iterator[Tile]:
         """Tiles of at most `limit` elements, or of one block, that cover the elements from `start` to `stop`."""
@@ -82,7 +114,7 @@ class Layout:
                 rows = rows[1:]
             for row in rows[:: limit // columns]:
                 end = min(row + limit // columns, rows.stop)
-                yield Tile(row * columns, end * columns, row * per_row, end * per_row, columns)
+                yield Tile(row * columns, end * columns, row * per_row, end * per_row, columns, columns)
             return
         stride = max(limit // block, 1)
         for row in rows:
@@ -91,4 +123,4 @@ class Layout:
             for first in blocks[::stride]:
                 end = min(first + stride, blocks.stop)
                 left, right = first * block, min(end * block, columns)
-                yield Tile(base + left, base + right, row * per_row + first, row * per_row + end, right - left)
+                yield Tile(base + left, base + right, row * per_row + first, row * per_row + end, right - left, columns)

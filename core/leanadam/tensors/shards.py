@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
@@ -37,29 +37,27 @@ class Shard(NamedTuple):
     def whole(cls, shape: tuple[int, ...]) -> Shard:
         return cls(shape, shape, (0,) * len(shape), (1,) * len(shape), False)
 
-    @property
-    def first_column(self) -> int:
-        return self.offsets[1] * math.prod(self.shape[2:]) if len(self.shape) > 1 else 0
-
     def keeps_blocks(self, layout: Layout) -> bool:
         """Whether every rank's blocks are those of the whole tensor, so that their scales shard as it does."""
         if layout.block_size == 1 or not layout.by_row:
             return layout.block_size == 1
-        parts = math.prod(self.splits[1:])
-        even = parts == self.splits[1] and self.shape[1] % parts == 0
-        return parts == 1 or (even and math.prod(self.shape[1:]) // parts % layout.block_size == 0)
+        splits, shape = self.splits[layout.row_dims :], self.shape[layout.row_dims :]
+        parts = math.prod(splits)
+        even = parts == splits[0] and shape[0] % parts == 0
+        return parts == 1 or (even and math.prod(shape) // parts % layout.block_size == 0)
 
     def has_global_index(self, layout: Layout) -> bool:
         """Whether its elements can get the random bits that they would get in the whole tensor."""
-        return math.prod(self.splits[2 if layout.by_row else 1 :]) == 1
+        may_split = (0, layout.row_dims) if layout.by_row else (0,)
+        return all(parts == 1 for dim, parts in enumerate(self.splits) if dim not in may_split)
 
     def origin(self, layout: Layout) -> tuple[int, int]:
         """Its first element's index in the random stream, and how many indices lie between two of its rows."""
         if not self.distributed or not self.shape:
             return 0, 0
         if self.has_global_index(layout):
-            row = math.prod(self.shape[1:])
-            return self.offsets[0] * row + self.first_column, row - math.prod(self.local_shape[1:])
+            first = sum(offset * math.prod(self.shape[dim + 1 :]) for dim, offset in enumerate(self.offsets))
+            return first, math.prod(self.shape[layout.row_dims :]) - math.prod(self.local_shape[layout.row_dims :])
         # The shards laid end to end, so that no two share random bits.
         ahead = (math.prod(self.local_shape[:dim] + self.shape[dim + 1 :]) for dim in range(len(self.shape)))
         return sum(map(operator.mul, self.offsets, ahead)), 0
@@ -105,16 +103,17 @@ def wait_for_host_copy(grad: Tensor) -> None:
         torch.get_device_module(device_type).current_stream().synchronize()
 
 
-def distribute(part: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """`part` as this rank's share of a tensor of `shape` that is split as `like` is."""
+def distribute(part: Tensor, shape: tuple[int, ...], like: Tensor, unsplit: Sequence[int] = ()) -> Tensor:
+    """`part` as this rank's share of a tensor of `shape` that is split as `like` is, but for the dims `unsplit`."""
     if not is_distributed(like):
         return part
+    from torch.distributed.tensor import Replicate
+
+    placements = [Replicate() if getattr(each, "dim", None) in unsplit else each for each in like.placements]
     stride = torch.empty(shape, device="meta").stride()
     # `from_local` would move host state to the mesh's device, so it only gets to describe a stand-in.
     stand_in = torch.empty_like(part, device="meta")
-    described = type(like).from_local(
-        stand_in, like.device_mesh, like.placements, shape=torch.Size(shape), stride=stride
-    )
+    described = type(like).from_local(stand_in, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)
     return type(like)(part, described._spec, requires_grad=False)
 
 
@@ -132,6 +131,21 @@ def sum_over_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
             part = all_reduce(part, mesh.get_group(dim), torch.device(mesh.device_type))
         sums[chosen] = part
     return sums
+
+
+def complete_sums(sums: Iterable[tuple[Tensor, Tensor, Sequence[int]]]) -> None:
+    """In place. Each is a vector, with the parameter and the dimensions of this rank's shard that it is a sum over.
+
+    It takes one collective for each mesh dimension that splits any of those.
+    """
+    vectors: dict[tuple[Any, int], list[Tensor]] = defaultdict(list)
+    for vector, param, dims in sums:
+        for mesh_dim, placement in enumerate(param.placements if is_distributed(param) else ()):
+            if getattr(placement, "dim", None) in dims:
+                vectors[param.device_mesh, mesh_dim].append(vector)  # type: ignore[attr-defined]
+    for (mesh, mesh_dim), own in vectors.items():
+        whole = all_reduce(torch.cat(own), mesh.get_group(mesh_dim), torch.device(mesh.device_type))
+        torch._foreach_copy_(own, whole.split(list(map(len, own))))
 
 
 def all_reduce(values: Tensor, group: Any, device: torch.device) -> Tensor:

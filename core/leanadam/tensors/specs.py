@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -32,6 +32,13 @@ class TensorSpec:
 
     resizes: ClassVar[bool] = False
     """Whether the value is a list of tensors that each step replaces with others, of other sizes."""
+    elements_in_entry: ClassVar[int] = 1
+    is_shared: ClassVar[bool] = False
+    """Whether every tile needs all of it. Launches then only read it, and it rests where they run."""
+
+    def summed_dims(self, layout: Layout) -> tuple[int, ...]:
+        """Those of the parameter's along which it has one value, which every shard then holds."""
+        return ()
 
     def shape(self, layout: Layout) -> tuple[int, ...]:
         outer = layout.blocks_shape if self.per_block else layout.shape
@@ -57,6 +64,14 @@ class TensorSpec:
     def cut(self, value: Any, tile: Tile) -> Any:
         return read_range(value, *self.span(tile))
 
+    def part(self, layout: Layout, box: tuple[slice, ...]) -> tuple[slice, ...]:
+        """The index of the values for a box of elements, which cuts no block."""
+        return layout.part(box, layout.block_size) if self.per_block and layout.block_size > 1 else box
+
+    def spread(self) -> TensorSpec:
+        """Its form where each element is a block, in which there is nothing to pack."""
+        return TensorSpec(*astuple(self))
+
     def tensors(self, value: Any) -> Iterable[Tensor]:
         return (value,)
 
@@ -79,6 +94,10 @@ class TensorSpec:
         """A tile's value with an entry for each element. Scales are repeated along their blocks."""
         rows: Tensor = value.view(-1, self.width)
         return rows[block_numbers(layout, rows.device)] if self.per_block and layout.block_size > 1 else rows
+
+    def packed(self, entries: Tensor, layout: Layout) -> Tensor:
+        """Undoes `for_each_element`, for a value that is not per block."""
+        return entries.reshape(-1)
 
 
 def block_numbers(layout: Layout, device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ if not isinstance(tl.sum, triton.JITFunction):
     raise ImportError("TRITON_INTERPRET is set")
 
 from leanadam.backends.base import Launch, Work
-from leanadam.backends.triton import kernels, launch, norms, scalars
+from leanadam.backends.triton import factor_sums, kernels, launch, norms, scalars
 from leanadam.backends.triton.families import Family
 from leanadam.backends.triton.formats.lossless import launch as lossless
 from leanadam.formats.coding import Coding
@@ -52,6 +52,7 @@ class TritonBackend:
         return scalars.is_derivable(rule)
 
     prepare_scalars = scalars.Derivation
+    prepare_factor_sums = factor_sums.FactorSums
     prepare_sums = norms.Sums
     upload = staticmethod(kernels.upload)
 

@@ -45,7 +45,7 @@ def shape_of(family: Family, aligned: bool, warp_size: int) -> Shape:
     """A tile is one warp's unless a block is longer, so that reductions need no barrier."""
     coding = family.coding
     block_size = coding.block_size if coding.has_scales else _PLAIN_BLOCK
-    widths = (spec.width * spec.dtype.itemsize for spec in coding.specs if not spec.per_block)
+    widths = (spec.width * spec.dtype.itemsize for spec in coding.specs if not (spec.per_block or spec.is_shared))
     vector = WIDEST_ACCESS // max(family.dtype.itemsize, family.grad_dtype.itemsize, *widths) if aligned else 1
     padded = triton.next_power_of_2(block_size)
     in_tile, warps = max(IN_THREAD.value * warp_size // padded, 1), max(padded // (IN_THREAD.value * warp_size), 1)

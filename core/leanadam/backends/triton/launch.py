@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanadam.backends.base import Scalars, Work, overlap
+from leanadam.backends.base import Factors, Scalars, Work, overlap
 from leanadam.backends.triton.families import Family, Shape, kernel_of, shape_of
 from leanadam.backends.triton.kernels import WIDEST_ACCESS, Kernel, Table, gpu_of, integers, upload
+from leanadam.formats.factors import COLUMNS
 from leanadam.rules import Rule
 from leanadam.tensors.layout import ceil_div
 
@@ -26,15 +27,17 @@ class DeviceScalars(NamedTuple):
     values: Tensor
     counts: Tensor
     skipped: Tensor
+    factors: Tensor
+    """Any fp32 tensor, if the state has none."""
 
     @classmethod
     def of(cls, scalars: Scalars, device: torch.device) -> DeviceScalars:
         """Sends them once, however many launches the step has."""
         if not isinstance(sent := scalars.copies.get(device), cls):
             skipped = torch.zeros(1, dtype=torch.int32, device=device) if scalars.skipped is None else scalars.skipped
-            sent = cls(upload(scalars.values.float(), device), upload(scalars.counts, device), skipped)
-            scalars.copies[device] = sent
-        return sent
+            values = upload(scalars.values.float(), device)
+            sent = scalars.copies[device] = cls(values, upload(scalars.counts, device), skipped, values)
+        return sent._replace(factors=scalars.factors.values) if scalars.factors else sent
 
 
 class StepLaunch:
@@ -48,10 +51,10 @@ class StepLaunch:
         self._grads_on_device: Tensor
 
     def __call__(self, works: Sequence[Work], scalars: Scalars) -> None:
-        self.point_at(works)
+        self.point_at(works, scalars.factors)
         self.run(DeviceScalars.of(scalars, self._device))
 
-    def point_at(self, works: Sequence[Work]) -> None:
+    def point_at(self, works: Sequence[Work], factors: Factors | None = None) -> None:
         """Sends what has changed since the last step: often nothing, and seldom more than the gradients' addresses."""
         weights, grads = [work.weights.data_ptr() for work in works], [work.grad.data_ptr() for work in works]
         if self._rule.stage == "commit":
@@ -61,7 +64,7 @@ class StepLaunch:
         kernels = self._kernels
         if weights != self._weights or _misalignments(grads) != _misalignments(self._grads):
             turns = [[number] for number in range(len(works))] if overlap(works) else [list(range(len(works)))]
-            kernels = [each for turn in turns for each in self._tables(works, turn)]
+            kernels = [each for turn in turns for each in self._tables(works, turn, factors)]
         self._grads_on_device = upload(integers(grads), self._device)
         self._weights, self._grads, self._kernels = weights, grads, kernels
 
@@ -69,7 +72,9 @@ class StepLaunch:
         for kernel, table in self._kernels:
             kernel.run(table.programs, table.words, self._grads_on_device, *scalars)
 
-    def _tables(self, works: Sequence[Work], numbers: Sequence[int]) -> list[tuple[Kernel, Table]]:
+    def _tables(
+        self, works: Sequence[Work], numbers: Sequence[int], factors: Factors | None
+    ) -> list[tuple[Kernel, Table]]:
         gpu = gpu_of(self._device)
         spans: dict[tuple[Family, bool], list[_Span]] = defaultdict(list)
         for number in numbers:
@@ -85,7 +90,7 @@ class StepLaunch:
             programs = _WAVES * _WARPS_IN_FLIGHT * gpu.multiprocessors // shape.warps
             tiles = ceil_div(sum(len(span.blocks) for span in own), programs * shape.in_tile)
             in_program = min(tiles * shape.in_tile, shape.in_program)
-            table = Table.of([_row(span, shape.block_size, in_program) for span in own], self._device)
+            table = Table.of([_row(span, shape.block_size, in_program, factors) for span in own], self._device)
             tables.append((kernel_of(family, aligned, gpu.warp_size), table))
         return tables
 
@@ -95,7 +100,9 @@ def rehearse(family: Family, device: torch.device) -> None:
     """Compiles and launches both of the family's kernels, for a step that is skipped."""
     words, skipped = torch.ones(2, dtype=torch.int64, device=device), torch.ones(1, dtype=torch.int32, device=device)
     for aligned in (True, False):
-        kernel_of(family, aligned, gpu_of(device).warp_size).run(1, words, words, words.float(), words, skipped)
+        kernel_of(family, aligned, gpu_of(device).warp_size).run(
+            1, words, words, words.float(), words, skipped, words.float()
+        )
 
 
 def _misalignments(addresses: Sequence[int]) -> list[int]:
@@ -127,11 +134,13 @@ def _spans(number: int, work: Work, shape: Shape) -> list[_Span]:
             if tensor is not None
         ),
         *(
-            address // (spec.width * spec.dtype.itemsize)
+            address * spec.elements_in_entry // (spec.width * spec.dtype.itemsize)
             for address, spec in zip(addresses, state.coding.specs, strict=True)
-            if not spec.per_block
+            if not (spec.per_block or spec.is_shared)
         ),
     ]
+    if state.coding.is_factored:
+        places += state.place.whole.columns, state.tensors[COLUMNS.name].data_ptr() % WIDEST_ACCESS and 1
     count = layout.rows * ceil_div(layout.columns, shape.block_size)
     if any(place % vector for place in places):
         aligned = 0
@@ -143,15 +152,17 @@ def _spans(number: int, work: Work, shape: Shape) -> list[_Span]:
     return [_Span(number, work, addresses, blocks, is_aligned) for blocks, is_aligned in parts if blocks]
 
 
-def _row(span: _Span, block_size: int, in_program: int) -> tuple[int, list[int]]:
+def _row(span: _Span, block_size: int, in_program: int, factors: Factors | None) -> tuple[int, list[int]]:
     """The number of programs, and the fields in the order that `step` reads them."""
     work, state, blocks = span.work, span.work.state, span.blocks
     in_row, tensors = ceil_div(state.layout.columns, block_size), len(state.coding.moment_specs)
     in_stretch = in_row if state.row_gap and state.layout.rows > 1 else len(blocks)
     programs_in_stretch = ceil_div(in_stretch, in_program)
+    whole, *corner = state.place
     return len(blocks) // in_stretch * programs_in_stretch, [
         *(span.number, work.row, state.seed, state.stream, state.first, state.row_gap),
         *(state.layout.columns, block_size, in_row, blocks.start, in_stretch, in_program, programs_in_stretch),
         *(work.weights.data_ptr(), *(span.addresses[tensors:] or [0])),
         *span.addresses[:tensors],
+        *((*factors.starts[work.row].tolist(), whole.height, whole.columns, *corner) if factors else ()),
     ]

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from leanadam.backends.triton import formats, noise, tiles
+from leanadam.backends.triton.formats import factors
 from leanadam.backends.triton.kernels import find_row, load_tuple
 from leanadam.backends.triton.tiles import Tile
 
@@ -11,13 +12,14 @@ FIELDS = tl.constexpr(15)
 """In a row of the table, before the addresses of the state."""
 
 
-@triton.jit(do_not_specialize_on_alignment=["scalars", "counts", "skipped"])
+@triton.jit(do_not_specialize_on_alignment=["scalars", "counts", "skipped", "new_factors"])
 def step(
     table: tl.tensor,
     gradients: tl.tensor,
     scalars: tl.tensor,
     counts: tl.tensor,
     skipped: tl.tensor,
+    new_factors: tl.tensor,
     RULE: tl.constexpr,
     STATE: tl.constexpr,
     WEIGHTS: tl.constexpr,
@@ -29,7 +31,7 @@ def step(
     """
     if tl.load(skipped) != 0:
         return
-    row, program = find_row(table, FIELDS + STATE.tensors)
+    row, program = find_row(table, FIELDS + STATE.tensors + STATE.is_factored * factors.FIELDS)
     work, scalars_row, seed, stream, first_index, row_gap = row[0:6]
     if RULE.stage == "commit":
         work *= 2
@@ -43,12 +45,18 @@ def step(
     numbers = load_tuple(scalars + scalars_row * RULE.scalars, RULE.scalars)
     decay, step_size, moves_weights = numbers[0:3]
 
+    if STATE.is_factored:
+        of_blocks = factors.of_blocks(new_factors, state[STATE.tensors :], row[6:9], first_block, block_count, SHAPE)
+
     blocks, elements = tl.arange(0, SHAPE.blocks)[:, None, None], tl.arange(0, SHAPE.vector)[None, :]
     for block in range(0, block_count, SHAPE.blocks):
         exists = (blocks == 0) | (blocks < block_count - block)
         vectors, further, inside = tiles.deal_out(bounds, block, SHAPE)
         indices = (first_place + (vectors + further) * SHAPE.vector).to(tl.uint32)
-        tile = Tile(start, vectors, further, inside, elements, first_block + block, blocks, exists, hashes, indices)
+        own = factors.of_vectors(of_blocks, bounds, block, SHAPE) if STATE.is_factored else ()
+        tile = Tile(
+            start, vectors, further, inside, elements, first_block + block, blocks, exists, hashes, indices, own
+        )
 
         weights = WEIGHTS.mode.load(WEIGHTS.mode, tile, parameter, WEIGHTS.dtype)
         grad = tiles.load_floats(tile, gradient, WEIGHTS.grad_dtype)

@@ -33,6 +33,8 @@ class Tile(NamedTuple):
     hashes: tl.tuple
     indices: tl.tensor
     """Where each vector starts among the runs of random bits that `hashes` are of, in elements."""
+    factors: tl.tuple
+    """For factored state: see `formats/factors.py`."""
 
 
 @triton.jit
@@ -41,23 +43,38 @@ def deal_out(bounds: tl.tensor, block: tl.tensor, SHAPE: tl.constexpr) -> tl.tup
 
     All of a thread's vectors lie in one block, so that it works out only that block's scales.
     """
-    EACH: tl.constexpr = IN_THREAD // SHAPE.vector
-    SHARERS: tl.constexpr = SHAPE.vectors // EACH
+    SHARERS: tl.constexpr = SHAPE.vectors * SHAPE.vector // IN_THREAD
     threads, rows = tl.arange(0, SHAPE.blocks * SHARERS), tl.arange(0, SHAPE.blocks * SHAPE.vectors)[:, None]
     firsts = look_up(bounds, block + threads // SHARERS) + threads % SHARERS
     room = look_up(bounds, block + threads // SHARERS + 1) - firsts
-    firsts, room = (
-        tl.broadcast_to(firsts[None, :], (EACH, threads.numel)),
-        tl.broadcast_to(room[None, :], (EACH, threads.numel)),
-    )
     further = rows // threads.numel * SHARERS
-    return tl.reshape(firsts, rows.shape), further, further < tl.reshape(room, rows.shape)
+    return _for_each_vector(firsts, SHAPE), further, further < _for_each_vector(room, SHAPE)
+
+
+@triton.jit
+def from_blocks(lanes: tl.tensor, block: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """From a lane for each of the program's blocks to a row for each vector of the tile that starts with `block`."""
+    SHARERS: tl.constexpr = SHAPE.vectors * SHAPE.vector // IN_THREAD
+    return _for_each_vector(look_up(lanes, block + tl.arange(0, SHAPE.blocks * SHARERS) // SHARERS), SHAPE)
+
+
+@triton.jit
+def _for_each_vector(of_threads: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    values = tl.broadcast_to(of_threads[None, :], (IN_THREAD // SHAPE.vector, of_threads.numel))
+    return tl.reshape(values, (values.numel, 1))
 
 
 @triton.jit
 def by_block(tile: Tile, values: tl.tensor) -> tl.tensor:
     """From a row for each vector to the tile's shape."""
     return _regroup(values, IN_THREAD // tile.elements.numel, tile.blocks.numel, tile.blocks.numel)
+
+
+@triton.jit
+def by_vector(tile: Tile, values: tl.tensor) -> tl.tensor:
+    """Undoes `by_block`."""
+    rows = _regroup(values, tile.blocks.numel, IN_THREAD // tile.elements.numel, 1)
+    return tl.reshape(rows, (tile.inside.numel, tile.elements.numel))
 
 
 @triton.jit
@@ -71,21 +88,19 @@ def _regroup(values: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr, GROUP
 @triton.jit
 def load(tile: Tile, address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Zeros fill a short block, and take no part in its scales."""
-    return by_block(tile, tl.load(_pointers(tile, address, DTYPE, 1), mask=tile.inside, other=0))
+    return by_block(tile, tl.load(pointers_to(tile, address, DTYPE, 1), mask=tile.inside, other=0))
 
 
 @triton.jit
 def store(tile: Tile, address: tl.tensor, DTYPE: tl.constexpr, values: tl.tensor) -> None:
-    pointers = _pointers(tile, address, DTYPE, 1)
-    rows = _regroup(values.to(DTYPE), tile.blocks.numel, IN_THREAD // tile.elements.numel, 1)
-    tl.store(pointers, tl.reshape(rows, pointers.shape), mask=tile.inside)
+    tl.store(pointers_to(tile, address, DTYPE, 1), by_vector(tile, values.to(DTYPE)), mask=tile.inside)
 
 
 @triton.jit
 def load_floats(tile: Tile, address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """As fp32. bf16 goes by its bits, which takes no bf16 hardware and keeps a NaN's payload."""
     if DTYPE == tl.bfloat16 and tile.elements.numel > 1:  # in pairs, each half takes one instruction and not two
-        pairs = tl.load(_pointers(tile, address, tl.int32, 2), mask=tile.inside, other=0)
+        pairs = tl.load(pointers_to(tile, address, tl.int32, 2), mask=tile.inside, other=0)
         values = by_block(tile, tl.interleave(pairs << 16, pairs & -(1 << 16))).to(tl.float32, bitcast=True)
     elif DTYPE == tl.bfloat16:
         values = (load(tile, address, tl.int16).to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -95,7 +110,7 @@ def load_floats(tile: Tile, address: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _pointers(tile: Tile, address: tl.tensor, DTYPE: tl.constexpr, ELEMENTS: tl.constexpr) -> tl.tensor:
+def pointers_to(tile: Tile, address: tl.tensor, DTYPE: tl.constexpr, ELEMENTS: tl.constexpr) -> tl.tensor:
     """To values of `DTYPE` that each hold `ELEMENTS` of the tensor's."""
     COUNT: tl.constexpr = tile.elements.numel // ELEMENTS
     first = address.to(tl.pointer_type(DTYPE)) + tile.start // ELEMENTS

@@ -10,7 +10,7 @@ rule's earlier buffers, for a format that stores one buffer relative to another.
 import triton
 import triton.language as tl
 
-from leanadam.backends.triton.formats import dense, integers, lossless, small_floats
+from leanadam.backends.triton.formats import dense, factored, integers, lossless, small_floats
 from leanadam.backends.triton.parts import Part
 from leanadam.backends.triton.tiles import Tile
 from leanadam.formats.coding import Coding
@@ -24,6 +24,10 @@ CODECS = {
     "fp16": small_floats.FP16,
     "lossless": lossless.LOSSLESS,
     "lossless_bf16": lossless.LOSSLESS_BF16,
+    "factored_fp32": factored.FP32,
+    "factored_bf16": factored.BF16,
+    "factored_int8": factored.INT8,
+    "factored_int4": factored.INT4,
 }
 
 
@@ -35,7 +39,7 @@ def part_for(coding: Coding) -> Part:
         tensors, moments = tensors + len(coding.format.specs((buffer,))), moments + len(buffer.names)
         codec = CODECS[coding.format.name][type(buffer)]
         buffers.append(Part(codec=codec, stop_tensor=tensors, stop_moment=moments, **starts))
-    return Part(buffers=tuple(buffers), count=len(buffers), tensors=tensors)
+    return Part(buffers=tuple(buffers), count=len(buffers), tensors=tensors, is_factored=coding.is_factored)
 
 
 @triton.jit

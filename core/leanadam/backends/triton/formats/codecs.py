@@ -89,7 +89,7 @@ def _store_apart(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, first: tl.te
 
 
 @triton.jit
-def _rough_root(ratios: tl.tensor) -> tl.tensor:
+def rough_root(ratios: tl.tensor) -> tl.tensor:
     return from_bits((ratios >> 1) + (ONE >> 1))
 
 
@@ -97,7 +97,7 @@ def _rough_root(ratios: tl.tensor) -> tl.tensor:
 def _decode_squares(GRID: tl.constexpr, codes: tl.tensor, peak: tl.tensor, packed: tl.tensor) -> tl.tuple:
     """The values, and the roots of their ratios to the peak."""
     ratios = GRID.decode(GRID, codes, packed & _GAP_MASK)
-    return tl.where(codes == 0, 0.0, from_bits(ratios) * from_bits(peak)), _rough_root(ratios)
+    return tl.where(codes == 0, 0.0, from_bits(ratios) * from_bits(peak)), rough_root(ratios)
 
 
 @triton.jit
@@ -136,4 +136,4 @@ def _encode_squares(GRID: tl.constexpr, tile: Tile, squares: tl.tensor, extremes
     # What is unused gets a ratio far under the grid, so its code is negative. Its root is 0, so it divides nothing.
     ratios = tl.where(_is_used(squares), tl.maximum(to_bits(tl.clamp(squares * inverse, 0.0, 1.0)), floor), -ONE)
     codes = GRID.encode(GRID, ratios, gap, floor, noise.draw(tile, noise.POSITIVE, GRID.noise_bits))
-    return tl.maximum(codes, 0), _rough_root(ratios), to_bits(peak), gap
+    return tl.maximum(codes, 0), rough_root(ratios), to_bits(peak), gap

@@ -6,6 +6,12 @@
   after `lr`. Without this function, a step waits for the device to learn a rate or a norm, and can't be captured.
 """
 
-from leanadam.backends.triton.rules import adam, lion, muon
+from leanadam.backends.triton.rules import adam, factored, lion, muon
 
-RULES = {"adam": adam.ADAM, "rms_scaled": adam.RMS_SCALED, "lion": lion.LION, "muon": muon.MUON}
+RULES = {
+    "adam": adam.ADAM,
+    "rms_scaled": adam.RMS_SCALED,
+    "lion": lion.LION,
+    "muon": muon.MUON,
+    "adam_factored": factored.ADAM_FACTORED,
+}
