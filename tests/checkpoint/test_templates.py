@@ -111,7 +111,9 @@ CONVERSIONS = {
     "from the cpu": (ours(state="bf16", placement="cpu", cpu_threads=1), ours(state="bf16"), 0),
 }
 LAYOUTS = [("rows", SHAPES, form) for form in ("sharded", "full", "broadcast")]
-LAYOUTS += [("columns", ALIGNED + UNALIGNED, form) for form in ("sharded", "broadcast")]
+LAYOUTS += [("columns", ALIGNED + UNALIGNED, "sharded")]
+# torch 2.8 gets uneven shards of columns wrong in this form, for its own AdamW too.
+LAYOUTS += [("columns", ALIGNED + UNALIGNED * (torch.__version__ >= "2.9"), "broadcast")]
 
 
 def convert_on_shards(folder):

@@ -22,7 +22,10 @@ def is_for_distributed_checkpoint() -> bool:
 
 
 def is_for_gathering() -> bool:
-    """Whether FSDP1's shards are about to be joined. `dcp.save` would take them for copies, and keep only one."""
+    """Whether FSDP1's shards are about to be joined. `dcp.save` would take them for copies, and keep only one.
+
+    The keyword for the layout that can be joined is `state_dict(spread=True)`.
+    """
     return any(frames_of("torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"))
 
 
