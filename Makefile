@@ -18,7 +18,7 @@ QUICK := conformance state options formats placement gradients checkpoint/test_g
 test-quick: $(VENV)/.has-test
 	$(PYTEST) --quick -k "not triton" $(addprefix tests/,$(QUICK))
 
-test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
+test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4 $(VENV)/.has-oldest-trainers
 	$(PYTEST)
 	LEANADAM_TEST_DEVICE=simulated $(PYTEST) tests/device
 
@@ -34,14 +34,15 @@ gpu-peers:
 	du -sh build/peers
 
 # Every combination of options, the kernel under sanitizers, and a tensor past 2^31 elements, which takes 14 GB.
-test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4
+test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4 $(VENV)/.has-oldest-trainers
 	$(BIN)/pytest --full
 	LEANADAM_TEST_DEVICE=simulated $(BIN)/pytest --full tests/device
 
-# Installs from a wheel, from git and with no compiler, and the kernel on aarch64.
+# Installs from a wheel, from git and with no compiler; the kernel on aarch64; and the oldest Python and torch.
 test-release: $(VENV)/.has-test $(VENV)/.has-fairseq-itself
 	tests/release/check_installs.sh
 	tests/release/check_arm.sh
+	tests/release/check_oldest.sh
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -76,6 +77,12 @@ $(VENV)/.has-fairseq-itself: | $(VENV)/.has-test
 $(VENV)/.has-transformers-4: | $(VENV)/.has-torch
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(VENV)/transformers-4 \
 		transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1 requests urllib3 charset-normalizer certifi
+	touch $@
+
+# The oldest that pyproject.toml allows. One test puts them in front, together with transformers 4.
+$(VENV)/.has-oldest-trainers: | $(VENV)/.has-torch
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(VENV)/oldest-trainers \
+		accelerate==1.3.0 lightning==2.4.0 pytorch-lightning==2.4.0
 	touch $@
 
 $(VENV)/.has-%: $(BUILD_INPUTS) | $(VENV)/.has-torch
