@@ -38,10 +38,11 @@ test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4 $(VENV)/
 	$(BIN)/pytest --full
 	LEANADAM_TEST_DEVICE=simulated $(BIN)/pytest --full tests/device
 
-# Installs from a wheel, from git and with no compiler; the kernel on aarch64; and the oldest Python and torch.
+# Installs from a wheel, from git and with no compiler; the kernel for other systems; and the oldest Python and torch.
 test-release: $(VENV)/.has-test $(VENV)/.has-fairseq-itself
 	tests/release/check_installs.sh
 	tests/release/check_arm.sh
+	tests/release/check_windows_and_macos.sh
 	tests/release/check_oldest.sh
 
 lint: $(VENV)/.has-test

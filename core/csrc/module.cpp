@@ -9,7 +9,8 @@ namespace leanadam {
 namespace {
 
 const Kernel& kernel_for(const char* name) {
-  for (const InstructionSet& set : runnable_instruction_sets()) {
+  static const auto sets = runnable_instruction_sets();  // asking the processor is slow in a virtual machine
+  for (const InstructionSet& set : sets) {
     if (!std::strcmp(set.name, name)) return *set.kernel;
   }
   throw std::invalid_argument(std::string("this processor or build lacks the instruction set ") + name);

@@ -54,7 +54,7 @@ def _hook_file() -> Path:
 
 
 def _enable() -> str:
-    _hook_file().write_text(_HOOK)
+    _hook_file().write_text(_HOOK, encoding="utf-8")
     return f"fairseq's own commands now have leanadam's optimizers, through {_hook_file()}."
 
 

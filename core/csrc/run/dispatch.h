@@ -3,6 +3,10 @@
 
 #include <vector>
 
+#ifdef LEANADAM_HAS_AVX2
+#include <cpuid.h>
+#endif
+
 #include "job.h"
 
 namespace leanadam {
@@ -14,18 +18,24 @@ struct InstructionSet {
   const Kernel* kernel;
 };
 
-// Best first. The compiler's test also asks whether the operating system saves the wide registers.
+// Best first. __builtin_cpu_supports would need a runtime library that Clang doesn't link on every system.
 inline std::vector<InstructionSet> runnable_instruction_sets() {
   std::vector<InstructionSet> sets;
-#ifdef LEANADAM_HAS_AVX512
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", &avx512_kernel});
-  }
-#endif
 #ifdef LEANADAM_HAS_AVX2
-  // The kernel also uses F16C, which older compilers can't ask about. No processor has AVX2 and FMA without it.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back({"avx2", &avx2_kernel});
+  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned basic = 0, extended = 0, saved = 0, unused[3];
+  __get_cpuid(1, unused, unused + 1, &basic, unused + 2);
+  __get_cpuid_count(7, 0, unused, &extended, unused + 1, unused + 2);
+  // The registers that the operating system saves: 0x06 is the 256-bit ones, and 0xe0 the 512-bit ones and the masks.
+  if (has(basic, bit_OSXSAVE)) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(unused[0]) : "c"(0));
+  if (has(basic, bit_AVX | bit_FMA | bit_F16C) && has(extended, bit_AVX2) && has(saved, 0x06)) {
+#ifdef LEANADAM_HAS_AVX512
+    if (has(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) && has(saved, 0xe0)) {
+      sets.push_back({"avx512", &avx512_kernel});
+    }
+#endif
+    sets.push_back({"avx2", &avx2_kernel});
+  }
 #endif
   sets.push_back({"baseline", &baseline_kernel});
   return sets;

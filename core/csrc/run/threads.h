@@ -4,27 +4,47 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <cstdint>
 #include <exception>
 #include <thread>
 #include <vector>
 
-#if __has_include(<dlfcn.h>)
+#ifdef _WIN32
+// From <windows.h>, whose macros would take many ordinary names.
+extern "C" __declspec(dllimport) void* GetModuleHandleA(const char* name);
+extern "C" __declspec(dllimport) void* GetProcAddress(void* module, const char* name);
+#else
 #include <dlfcn.h>
 #endif
 
 namespace leanadam {
 
-using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+using Body = void (*)(void* data);
 
 // torch's OpenMP threads spin for a while after each of its operations, and would compete with threads of our own. So
-// we borrow them, through the runtime that torch has loaded, and link against none.
-inline OpenMpParallel loaded_openmp() {
-#ifdef RTLD_DEFAULT
-  static const auto parallel = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-  return parallel;
+// we borrow them, through the runtime that torch has loaded, and link against none. Returns false if there is none.
+inline bool run_on_openmp(Body body, void* data, int threads) {
+#ifdef _WIN32  // Intel's runtime, which lacks GCC's entry points here
+  static void* const runtime = GetModuleHandleA("libiomp5md.dll");
+  if (!runtime) return false;
+  static constexpr struct {
+    int32_t reserved, flags, reserved_too[2];
+    const char* source;
+  } kPlace{0, 2, {}, ";leanadam;run_tasks;0;0;;"};
+  using Place = const void*;
+  using Task = void (*)(int32_t*, int32_t*, Body, void*);
+  static const auto own_number = (int32_t (*)(Place))GetProcAddress(runtime, "__kmpc_global_thread_num");
+  static const auto set_count = (void (*)(Place, int32_t, int32_t))GetProcAddress(runtime, "__kmpc_push_num_threads");
+  static const auto fork = (void (*)(Place, int32_t, Task, ...))GetProcAddress(runtime, "__kmpc_fork_call");
+  if (!own_number || !set_count || !fork) return false;
+  set_count(&kPlace, own_number(&kPlace), threads);
+  fork(&kPlace, 2, [](int32_t*, int32_t*, Body body, void* data) { body(data); }, body, data);
 #else
-  return nullptr;
+  static const auto parallel = (void (*)(Body, void*, unsigned, unsigned))dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  if (!parallel) return false;
+  parallel(body, data, threads, 0);
 #endif
+  return true;
 }
 
 struct Threads {
@@ -48,9 +68,8 @@ void run_tasks(size_t first, size_t stop, Threads threads, const Task& task) {
   };
 
   if (threads.count <= 1 || stop - first <= 1) return work();
-  if (const OpenMpParallel parallel = loaded_openmp(); parallel && !threads.in_forked_process) {
-    return parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads.count, 0);
-  }
+  const Body body = [](void* data) { (*static_cast<decltype(work)*>(data))(); };
+  if (!threads.in_forked_process && run_on_openmp(body, &work, threads.count)) return;
   std::vector<std::thread> helpers;
   try {
     while (helpers.size() + 1 < std::min<size_t>(threads.count, stop - first)) helpers.emplace_back(work);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a pipe has an encoding that lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = parser.parse_args(arguments)
     try:
         _COMMANDS[args.command].run(args)

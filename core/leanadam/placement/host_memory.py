@@ -184,7 +184,7 @@ def _windows_memory() -> tuple[int, int]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(encoding="utf-8").strip()
     except OSError:
         return ""
 
