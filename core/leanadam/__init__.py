@@ -23,6 +23,7 @@ from leanadam.config import (
 )
 from leanadam.grouping import muon_groups
 from leanadam.optimizer import Adam, AdamW, Optimizer
+from leanadam.options.overrides import match_state_overrides
 from leanadam.planner import plan
 from leanadam.presets import (
     Adam4bit,
@@ -84,6 +85,7 @@ __all__ = [
     "Muon8bitConfig",
     "MuonConfig",
     "Optimizer",
+    "match_state_overrides",
     "muon_groups",
     "plan",
 ]

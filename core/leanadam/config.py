@@ -46,6 +46,7 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
     weights: WeightsName = "auto"
     block_size: int | None = None
     seed: int = 0
+    state_overrides: dict[str, StateName] | None = dataclasses.field(default=None, hash=False)
     placement: PlacementName = "device"
     buffer_bytes: int | None = None
     resident_bytes: int | None = None
@@ -65,7 +66,8 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
         for name, value in self._parse(self.keywords()).items():
             object.__setattr__(self, name, value)
         # The optimizer holds the one copy of the checks. Backend and threads concern the machine that trains.
-        self.build([{"params": []}], backend="torch", cpu_threads=1 if self.cpu_threads is None else self.cpu_threads)
+        threads = 1 if self.cpu_threads is None else self.cpu_threads
+        self.build([{"params": []}], backend="torch", cpu_threads=threads, state_overrides=None)
 
     @classmethod
     def parse(cls, options: str | Mapping[str, Any] = "", **defaults: Any) -> Self:

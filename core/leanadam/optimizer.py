@@ -42,6 +42,7 @@ from leanadam.options.keywords import (
     StateName,
     WeightsName,
 )
+from leanadam.options.overrides import names_in, resolve
 from leanadam.options.settings import read_settings
 from leanadam.options.table import OPTIONS, norm_limit
 from leanadam.placement import Traffic
@@ -65,7 +66,8 @@ class Optimizer(torch.optim.Optimizer):
             `placement="cpu"`, and `"stochastic"` elsewhere.
         block_size: The elements that share scales, a multiple of 32 up to 2,048. `None` is the format's own.
         seed: Of the random bits for rounding, which never come from torch's generator.
-        state_overrides: Another `state` for single parameters, such as embeddings, with no need to regroup.
+        state_overrides: Another `state` for some parameters, such as embeddings, with no need to regroup. A key is a
+            parameter or, if `params` has names, a name or a pattern, such as `"embed_tokens"` or `"layers.*.mlp"`.
         placement: Where state rests: on the parameter's `"device"`; on the host, to `"swap"` in for each step or to be
             updated by the `"cpu"`; or on `"disk"`, under `offload_dir`. `"auto"` swaps only what doesn't fit.
         buffer_bytes: The budget for the buffers that offloaded steps pass through. `None` is 256 MiB.
@@ -89,6 +91,8 @@ class Optimizer(torch.optim.Optimizer):
     _ALWAYS_DECOUPLED: ClassVar[bool] = False
     _OTHER_RULES_KEYS: ClassVar[tuple[str, ...]] = ()
     """Defaults for the groups that have another rule, each named by that rule and its key, as in `adam_eps`."""
+    _patterns: Mapping[str, str] = {}
+    """The names and patterns in `state_overrides`, for groups that are added later."""
 
     @naming_our_keywords
     def __init__(self, params: ParamsT, **options: Any) -> None:
@@ -105,9 +109,9 @@ class Optimizer(torch.optim.Optimizer):
         self._build_stepper(options, ZeroWrapper.among_callers())
         super().__init__(params, defaults)
         self.state = defaultdict(ParamState)
-        self._stepper.table.overrides = self._by_position(
-            OPTIONS["state_overrides"].checked(options.get("state_overrides")) or {}
-        )
+        overrides = OPTIONS["state_overrides"].checked(options.get("state_overrides")) or {}
+        self._stepper.table.overrides = self._by_position(overrides)
+        self._patterns = {key: state for key, state in overrides.items() if isinstance(key, str)}
         self._stepper.begin(self)
         if self._stepper.zero:
             self._stepper.zero.before_load(functools.partial(load_own_part, self))
@@ -152,6 +156,10 @@ class Optimizer(torch.optim.Optimizer):
             refuse_misplaced(group)
             tidy_group(completed(group, self.defaults))
             refuse_shapes(group)
+            if self._patterns:
+                first = sum(len(each["params"]) for each in self.param_groups[:-1])
+                new = {at: state for at, state in self._by_position(self._patterns).items() if at >= first}
+                self._stepper.table.overrides = {**self._stepper.table.overrides, **new}
         except ValueError:
             self.param_groups.pop()
             raise
@@ -297,6 +305,7 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = {"_settings": self._stepper.settings, "_overrides": self._stepper.table.overrides}
         entries = export_state(self._groups(), self.state, self._stepper.table, spread=False)
+        own["_patterns"] = self._patterns
         return {**super().__getstate__(), "state": defaultdict(dict, entries), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -337,7 +346,8 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"{method}() takes one of this optimizer's parameters, and this tensor is not one.")
         return member
 
-    def _by_position(self, overrides: Mapping[Tensor, str]) -> dict[int, str]:
+    def _by_position(self, overrides: Mapping[Any, str]) -> dict[int, str]:
+        overrides = resolve(overrides, names_in(self.param_groups))
         positions = {id(member.param): member.position for member in members(self.param_groups)}
         if not self._stepper.zero and not all(id(param) in positions for param in overrides):
             raise ValueError("Invalid state_overrides: each key must be one of this optimizer's parameters.")
@@ -376,7 +386,7 @@ class Adam(Optimizer):
         weights: WeightsName = "auto",
         block_size: int | None = None,
         seed: int = 0,
-        state_overrides: Mapping[Tensor, StateName] | None = None,
+        state_overrides: Mapping[Any, StateName] | None = None,
         placement: PlacementName = "device",
         buffer_bytes: int | None = None,
         resident_bytes: int | None = None,

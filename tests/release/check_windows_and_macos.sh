@@ -28,11 +28,13 @@ echo "Windows: linked"
 
 # Zig has the headers of macOS's C library and a stub of it, and conda-forge has the C++ library.
 libc=$work/zig/ziglang/lib/libc
+sed 's/arm64e\.x1-/arm64e-/g' "$libc/darwin/libSystem.tbd" >libSystem.tbd # a processor that LLVM 19 doesn't know
 for architecture in arm64 x86_64; do
     platform=osx-${architecture#x86_}
     headers="-nostdlibinc -isystem $work/$platform/include/c++/v1 -idirafter $libc/include/any-darwin-any"
-    LDFLAGS="-fuse-ld=lld -L$libc/darwin -L$work/$platform/lib" \
+    LDFLAGS="-fuse-ld=lld -L$work -L$work/$platform/lib" \
         build "$platform" "python=3.11 libcxx libcxx-headers=20" include/python3.11 -DCMAKE_SYSTEM_NAME=Darwin \
+        -DCMAKE_INSTALL_NAME_TOOL=llvm-install-name-tool \
         -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_COMPILER_TARGET="$architecture-apple-macos11" -DCMAKE_CXX_FLAGS="-Werror $headers"
     module=build-$platform/_native.abi3.so
     [[ $(llvm-lipo -archs "$module") == "$architecture"* ]]

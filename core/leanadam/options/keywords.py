@@ -6,8 +6,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from torch import Tensor
-
 StateName = Literal["fp32", "bf16", "fp16", "int8", "fp8", "int4", "lossless", "lossless_bf16"]
 WeightsName = Literal["auto", "nearest", "stochastic", "kahan", "residual", "exact"]
 PlacementName = Literal["device", "swap", "cpu", "disk", "auto"]
@@ -46,7 +44,7 @@ class SharedOptions(Settings, total=False):
     weights: WeightsName
     block_size: int | None
     seed: int
-    state_overrides: Mapping[Tensor, StateName] | None
+    state_overrides: Mapping[Any, StateName] | None
 
 
 class AdamOptions(SharedOptions, total=False):

@@ -12,6 +12,7 @@ from leanadam.formats.buffers import moment_names
 from leanadam.formats.coding import LARGEST_BLOCK, SMALLEST_BLOCK
 from leanadam.options import keywords
 from leanadam.options.checks import flag, integer, number, one_of
+from leanadam.options.overrides import read_overrides
 from leanadam.rules import RULES
 from leanadam.rules.muon import NS_COEFFICIENTS
 
@@ -81,12 +82,6 @@ def _moments(name: str, keys: Any) -> tuple[str, ...]:
     return tuple(one_of(f"name in {name}", key, known) for key in ([keys] if isinstance(keys, str) else keys))
 
 
-def _overrides(name: str, overrides: Any) -> dict[Any, str]:
-    if not isinstance(overrides, Mapping):
-        raise ValueError(f"Invalid {name}: give a dict, such as {{model.embedding.weight: 'fp32'}}.")
-    return {param: one_of(f"state in {name}", state, FORMATS) for param, state in overrides.items()}
-
-
 def _refused(remedy: str) -> Check:
     def check(name: str, value: Any) -> bool:
         if value:
@@ -130,8 +125,8 @@ _TABLE = (
            "The elements that share scales: a multiple of 32 up to 2,048. `None` is 128 for `int4`, and else 256."),
     Option("seed", 0, "group", partial(integer, least=0, greatest=2**63 - 1),
            "Of the random bits for rounding, which never come from torch's generator."),
-    Option("state_overrides", None, "optimizer", _overrides,
-           "Another `state` for single parameters, such as `{model.embedding.weight: 'fp32'}`."),
+    Option("state_overrides", None, "optimizer", read_overrides,
+           "Another `state` for some parameters, or names or patterns, as in `{'embed_tokens': 'fp32'}`."),
     Option("placement", "device", "optimizer", _choice(keywords.PlacementName),
            "Where the state rests between steps, and what updates it."),
     Option("buffer_bytes", None, "optimizer", partial(integer, least=2**20, greatest=2**50),

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from leanadam.options.checks import OTHERS_KEYWORDS, one_of, suggestion
+from leanadam.options.overrides import read_overrides
 
 _TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 _SIZE = re.compile(r"(\d+\.?\d*)\s*([kmgt])(i)?b?", re.IGNORECASE)
-_NEXT_KEY = re.compile(r"[,;\s]+(?=['\"]?[A-Za-z_-][\w-]*['\"]?\s*=)")
+_NEXT_KEY = re.compile(r"[,;\s]+(?=['\"]?[A-Za-z_-][\w-]*['\"]?\s*=)(?![^{]*})")  # outside braces
 
 
 def split_options(text: str) -> dict[str, str]:
@@ -66,6 +67,8 @@ def _parse_value(key: str, value: Any, hint: Any) -> Any:
     if origin is tuple:
         items = value if text is None else [item for item in re.split(r"[,;\s]+", text.strip("()[] ")) if item]
         return tuple(_parse_value(key, item, arguments[0]) for item in items) if hasattr(items, "__iter__") else value
+    if origin is dict:
+        return read_overrides(key, value)
     if origin is Literal:
         return one_of(key, value if text is None else text, arguments)
     if text is None:
