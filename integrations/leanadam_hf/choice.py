@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from leanadam_hf import under_deepspeed
+from leanadam_hf import under_deepspeed, under_fsdp
 
 if TYPE_CHECKING:
     import leanadam
@@ -75,7 +75,7 @@ def choose(
     if config.weight_decay != args.weight_decay:
         raise ValueError("The Trainer would override the optimizer's weight_decay: set it in TrainingArguments alone.")
     optimizer_class = built_by or config.optimizer_class
-    keywords = config.keywords() | {"announce": True} | (forced or {})
+    keywords = config.keywords() | {"announce": True} | under_fsdp.norm_keywords(model) | (forced or {})
     _refuse_conflicts(keywords["gradients"], args)
     under_deepspeed.keep_the_choice(args)
     if config.embedding_state is not None:

@@ -1,4 +1,4 @@
-"""Two of the Trainer's settings under FSDP2 would defeat leanadam's optimizers, and are changed for those alone."""
+"""What leanadam's optimizers need of the Trainer under FSDP. Its settings are changed for those optimizers alone."""
 
 from __future__ import annotations
 
@@ -6,6 +6,14 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
+
+
+def norm_keywords(model: Any) -> dict[str, Any]:
+    """FSDP1's parameters don't tell which ranks the gradient norm is over."""
+    for module in model.modules() if model is not None else ():
+        if type(module).__name__ == "FullyShardedDataParallel" and module.sharding_strategy.name != "NO_SHARD":
+            return {"process_group": module.process_group}
+    return {}
 
 
 def extend(module: Any, undo: ExitStack) -> None:
@@ -25,7 +33,7 @@ def extend(module: Any, undo: ExitStack) -> None:
     @functools.wraps(stock_train)
     def train(self: Any, *arguments: Any, **keywords: Any) -> Any:
         with ExitStack() as stack:
-            if self.is_fsdp_enabled:
+            if self.is_fsdp_enabled or getattr(self, "is_distributed_loading_by_transformers", False):
                 stack.enter_context(mock.patch.dict(self.accelerator.gradient_state.plugin_kwargs))
                 self.add_callback(callback := SyncEachBatch(self.accelerator))
                 stack.callback(self.remove_callback, callback)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import leanadam
+from leanadam_lightning import under_fsdp
 from leanadam_lightning.schedules import ScheduleName, rate_factor
 
 # `save_hyperparameters` puts a module's config into its checkpoints, which Lightning loads with `weights_only=True`.
@@ -43,7 +44,9 @@ def configure_optimizers(
     else:
         config = leanadam.VARIANTS[optimizer].config.parse(options)
     factor = rate_factor(schedule, warmup_steps, warmup_ratio, lambda: total_steps or _estimated_steps(module))
-    built = config.build(_groups(module, [no_decay] if isinstance(no_decay, str) else list(no_decay)), announce=True)
+    shapes = under_fsdp.original_shapes(module, decays=bool(config.keywords()["weight_decay"]))
+    groups = _groups(module, [no_decay] if isinstance(no_decay, str) else list(no_decay), shapes)
+    built = config.build(groups, announce=True, **under_fsdp.norm_keywords(module))
     if config.gradients != "keep" and (trainer := getattr(module, "_trainer", None)):
         if config.gradients == "release":
             _refuse_for_release(trainer)
@@ -87,7 +90,7 @@ def _estimated_steps(module: nn.Module) -> Any:
     return trainer.estimated_stepping_batches if trainer else None
 
 
-def _groups(module: nn.Module, no_decay: list[str]) -> list[dict[str, Any]]:
+def _groups(module: nn.Module, no_decay: list[str], shapes: dict[torch.Tensor, torch.Size]) -> list[dict[str, Any]]:
     """A tied weight appears once, and is exempt from decay if it is under any of its names."""
     names = dict(module.named_parameters(remove_duplicate=False))
     if unmatched := [part for part in no_decay if not any(part in name for name in names)]:
@@ -95,7 +98,7 @@ def _groups(module: nn.Module, no_decay: list[str]) -> list[dict[str, Any]]:
     exempt = {
         param
         for name, param in names.items()
-        if _is_bias_or_norm(module, name) or any(part in name for part in no_decay)
+        if _is_bias_or_norm(module, name, shapes) or any(part in name for part in no_decay)
     }
     trainable = [param for param in module.parameters() if param.requires_grad]
     if not trainable:
@@ -107,10 +110,10 @@ def _groups(module: nn.Module, no_decay: list[str]) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
-def _is_bias_or_norm(module: nn.Module, name: str) -> bool:
+def _is_bias_or_norm(module: nn.Module, name: str, shapes: dict[torch.Tensor, torch.Size]) -> bool:
     path, _, own_name = name.rpartition(".")
     owner = module.get_submodule(path)
     is_norm = "Norm" in type(owner).__name__ and not any(owner.children())
     param = module.get_parameter(name)
-    shape = getattr(param, "ds_shape", param.shape)  # DeepSpeed's ZeRO-3 leaves every parameter an empty vector
+    shape = getattr(param, "ds_shape", shapes.get(param, param.shape))  # ZeRO-3 and FSDP1 leave only vectors
     return is_norm or own_name.endswith("bias") or len(shape) < 2

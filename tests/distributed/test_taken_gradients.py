@@ -1,4 +1,4 @@
-"""`gradients="offload"` and `"release"` on two ranks."""
+"""`gradients="offload"` and `"release"` on real ranks."""
 
 import math
 
@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
@@ -26,12 +27,14 @@ def sharded(**keywords):
     return model
 
 
-def fit(model, gradients, micro_batches=1, before_step=lambda params: None, overflows=False, **options):
+def fit(
+    model, gradients, micro_batches=1, before_step=lambda params: None, overflows=False, data=None, count=8, **options
+):
     optimizer = leanadam.AdamWScale(model.parameters(), lr=0.1, eps=1e-3, gradients=gradients, **options)
     get_optimizer_state_dict(model, optimizer)  # which steps on gradients that it has assigned
     scaler, seen = torch.amp.GradScaler("cpu", enabled=overflows), []
-    for number, batch in enumerate(batches(), 1):
-        loss = model(batch + dist.get_rank()).square().mean()
+    for number, batch in enumerate(batches(count), 1):
+        loss = model(batch + (dist.get_rank() if data is None else data)).square().mean()
         scaler.scale(loss * (math.inf if overflows and (number, dist.get_rank()) == (1, 1) else 1)).backward()
         parts = (getattr(param.grad, "_local_tensor", param.grad) for param in model.parameters())
         assert all((type(part) is torch.Tensor) == (gradients == "keep") for part in parts)
@@ -97,12 +100,41 @@ def beside_ddp():
     return [[ddp, fit(sharded(mesh=mesh), gradients)] for gradients in ("offload", "release")]
 
 
+def on_two_by_two():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+
+    def tensor_parallel():
+        model = make_network()
+        model[1] = torch.nn.Identity()
+        return parallelize_module(model, mesh["model"], {"0": ColwiseParallel(), "3": RowwiseParallel()})
+
+    models = {
+        lambda: sharded(mesh=mesh): dist.get_rank(),
+        tensor_parallel: 0,
+        lambda: fully_shard(tensor_parallel(), mesh=mesh["data"]): mesh["data"].get_local_rank(),
+    }
+    return [
+        [fit(model(), mode, *arguments, data=data, count=4, **options) for mode in ("keep", gradients)]
+        for model, data in models.items()
+        for gradients, arguments, options in (("offload", [2], {"max_grad_norm": 0.1}), ("release", [], {}))
+    ]
+
+
+def assert_alike(pairs):
+    for number, (kept, taken) in enumerate(pairs):
+        torch.testing.assert_close(taken, kept, rtol=1e-4, atol=1e-6, msg=lambda text, n=number: f"Run {n}: {text}")
+
+
 def all_runs():
     return under_fsdp2() + beside_ddp()
 
 
 def test_taken_gradients_act_as_kept_ones_under_fsdp2_whose_mesh_does_the_job_of_ddp():
     for pairs in on_ranks(2, all_runs):
-        for number, (kept, taken) in enumerate(pairs):
-            torch.testing.assert_close(taken, kept, rtol=1e-4, atol=1e-6, msg=lambda text, n=number: f"Run {n}: {text}")
+        assert_alike(pairs)
         assert pairs[1][1][2] == 2**15
+
+
+def test_taken_gradients_act_as_kept_ones_under_hsdp_tensor_parallelism_and_both():
+    for pairs in on_ranks(4, on_two_by_two):
+        assert_alike(pairs)

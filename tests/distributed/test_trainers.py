@@ -1,23 +1,27 @@
 """The trainers' own ways to several processes. All scenarios share one pair of processes."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import leanadam
 from support import sharded_runs
+from support.fsdp1_on_cpu import fsdp1_on_cpu
 from support.lightning_runs import make_module, make_trainer
 from support.networks import batches, make_network
 from support.ranks import on_ranks
 from support.training import assert_same, relative_error
 
 FORMS = ("FULL_STATE_DICT", "SHARDED_STATE_DICT")
+ACCUMULATING = {"optim": "adamw_8bit", "gradient_accumulation_steps": 2, "save_strategy": "no"}
 
 
 def shard(module):
@@ -32,6 +36,12 @@ def shard(module):
         )
 
 
+def lightning_trainer(folder, strategy):
+    saving = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, auto_insert_metric_name=False)
+    plugins = [TorchElasticEnvironment()]
+    return make_trainer(strategy=strategy, devices=2, plugins=plugins, enable_checkpointing=True, callbacks=[saving])
+
+
 def fit_and_resume(folder):
     outcomes = {}
     for name, make_strategy in {
@@ -44,14 +54,7 @@ def fit_and_resume(folder):
             module = make_module("adamw_4bit", lr=0.01, max_grad_norm=0.1)
             if name != "ddp":
                 type(module).configure_model = shard
-            saving = ModelCheckpoint(folder / name, "{epoch}", save_top_k=-1, auto_insert_metric_name=False)
-            trainer = make_trainer(
-                strategy=make_strategy(),
-                devices=2,
-                plugins=[TorchElasticEnvironment()],
-                enable_checkpointing=True,
-                callbacks=[saving],
-            )
+            trainer = lightning_trainer(folder / name, make_strategy())
             trainer.fit(module, batches(4), ckpt_path=resume_from)
             outcomes.setdefault(name, []).append(sharded_runs.results(module, trainer.optimizers[0]))
     return outcomes
@@ -66,8 +69,7 @@ def test_lightnings_strategies_train_and_resume(ranks):
 
 
 def swapped_by_accelerate():
-    from accelerate import Accelerator, FullyShardedDataParallelPlugin
-    from accelerate.utils import DistributedType
+    from accelerate import Accelerator
 
     outcomes = []
     for through_accelerate in (True, False):
@@ -76,10 +78,7 @@ def swapped_by_accelerate():
             fully_shard(model)
         optimizer = leanadam.AdamW4bit(model.parameters(), lr=0.01, state_overrides={model[0].weight: "fp16"})
         if through_accelerate:
-            # On the CPU accelerate would choose DDP, so it is told afterwards.
-            accelerator = Accelerator(cpu=True)
-            accelerator.state.distributed_type = DistributedType.FSDP
-            accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
+            accelerator = use_fsdp(Accelerator(cpu=True), fsdp_plugin(2))
             model, prepared = accelerator.prepare(model, optimizer)
         assert isinstance(optimizer.param_groups[0]["params"][0], DTensor)
         for batch in batches(3):
@@ -95,32 +94,64 @@ def test_accelerate_can_swap_the_parameters_for_shards(ranks):
     assert_same(*ranks[0]["accelerate"])
 
 
-def hf_trainer(folder, form=FORMS[0], version=2, **arguments):
-    """On the CPU accelerate would choose DDP, so it is told afterwards."""
-    from accelerate import FullyShardedDataParallelPlugin, PartialState
-    from accelerate.state import AcceleratorState
-    from accelerate.utils import DistributedType
+def fsdp_plugin(version, form=FORMS[0], **keywords):
+    from accelerate import FullyShardedDataParallelPlugin
 
-    from support import hf_runs
+    fixed = {"cpu_ram_efficient_loading": False, "sync_module_states": False}
+    return FullyShardedDataParallelPlugin(fsdp_version=version, state_dict_type=form, **fixed, **keywords)
+
+
+def reset_accelerate():
+    from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(True)
-    trainer = hf_runs.make_trainer(
-        folder, max_steps=2, save_steps=1, per_device_train_batch_size=2, ddp_backend="gloo", **arguments
-    )
-    state = trainer.accelerator.state
-    state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-    PartialState._shared_state["device"] = state.device = torch.device("cpu")  # FSDP1 refuses "cpu:0"
-    state.fsdp_plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=version,
-        state_dict_type=form,
-        auto_wrap_policy="transformer_based_wrap",
-        cpu_ram_efficient_loading=False,
-        sync_module_states=False,
-    )
-    if version == 1:  # on a CPU, its offload_to_cpu makes no copy and then frees the original
-        state.fsdp_plugin.state_dict_config.offload_to_cpu = False
-        state.fsdp_plugin.optim_state_dict_config.offload_to_cpu = False
-    trainer.is_fsdp_enabled = True
+
+
+def use_fsdp(accelerator, plugin):
+    """On the CPU accelerate would choose DDP, so it is told afterwards."""
+    from accelerate import PartialState
+    from accelerate.utils import DistributedType
+
+    accelerator.state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+    accelerator.state.fsdp_plugin = plugin
+    return accelerator
+
+
+def accelerate_fsdp1(folder, form, original):
+    from accelerate import Accelerator
+
+    optimizers = []
+    for resumes in (False, True):
+        reset_accelerate()
+        accelerator = use_fsdp(Accelerator(cpu=True), fsdp_plugin(1, form, use_orig_params=original))
+        model = make_network().bfloat16()
+        model = model if original else accelerator.prepare(model)
+        optimizer = leanadam.AdamW8bit(model.parameters(), weights="auto" if resumes else "kahan")
+        model, prepared = accelerator.prepare(model, optimizer) if original else (model, accelerator.prepare(optimizer))
+        if resumes:
+            accelerator.load_state(str(folder))
+        for batch in list(batches(2))[resumes:]:
+            accelerator.backward(model((batch + dist.get_rank()).bfloat16()).square().mean())
+            prepared.step()
+            prepared.zero_grad()
+            if not folder.exists():
+                dist.barrier()
+                accelerator.save_state(str(folder))
+                dist.barrier()
+        assert {each.weights for each in optimizer.memory().tensors if each.elements} == {"kahan"}
+        optimizers.append(optimizer)
+    return second_moments(optimizers[1]), second_moments(optimizers[0]), formats(optimizers[1])
+
+
+def hf_trainer(folder, plugin, model=None, **arguments):
+    from support import hf_runs
+
+    reset_accelerate()
+    fixed = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2, "ddp_backend": "gloo"}
+    trainer = hf_runs.make_trainer(folder, model, **fixed, **arguments)
+    if plugin:
+        use_fsdp(trainer.accelerator, plugin)
+        trainer.is_fsdp_enabled = True
     return trainer
 
 
@@ -136,31 +167,93 @@ def formats(optimizer):
     return {each.format for each in optimizer.memory().tensors}
 
 
-def hf_resume(folder, form, version, saver):
-    first = hf_trainer(folder, form, version, optim=saver)
-    first.train()
+def hf_resume(folder, version, form, **keywords):
+    """From torch's AdamW. The Trainer takes the gradient norm too, and its limit is too high to clip."""
+
+    def start(folder, **arguments):
+        plugin = fsdp_plugin(version, form, auto_wrap_policy="transformer_based_wrap", **keywords)
+        return hf_trainer(folder, plugin, logging_steps=1, max_grad_norm=1e3, **arguments)
+
+    (first := start(folder, optim="adamw_torch")).train()
     dist.barrier()
-    second = hf_trainer(folder / "resumed", form, version, optim="adamw_8bit", save_strategy="no")
+    second = start(folder / "resumed", optim="adamw_8bit", optim_args="max_grad_norm=1e3", save_strategy="no")
     second.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
     unbroken, resumed = first.optimizer.optimizer, second.optimizer.optimizer
+    assert resumed.grad_norm == pytest.approx(second.state.log_history[-2]["grad_norm"], rel=1e-4)
     return second_moments(resumed), second_moments(unbroken), formats(resumed)
 
 
-def hf_accumulation(folder):
-    """For each micro-batch but a step's last: whether any gradient has been offloaded."""
+def whole_gradients(model):
+    """Those that FSDP2 keeps to itself under `no_sync`."""
+    groups = {each._get_fsdp_state()._fsdp_param_group for each in model.modules() if isinstance(each, FSDPModule)}
+    params = [param for group in groups - {None} for param in group.fsdp_params]
+    return [grad for param in params for grad in (param.unsharded_accumulated_grad, param._unsharded_param.grad)]
+
+
+def gradients_held(trainer):
+    """Trains, and counts the gradients that take memory after each micro-batch."""
     import transformers
 
-    seen = []
+    held = []
 
     class Look(transformers.TrainerCallback):
         def on_substep_end(self, *_, model, **__):
-            seen.append(all(param.grad is not None for param in model.parameters()))
+            grads = (*whole_gradients(model), *(param.grad for param in model.parameters()))
+            held.append(sum(type(getattr(grad, "_local_tensor", grad)) is torch.Tensor for grad in grads))
 
-    options = {"optim_args": "gradients=offload", "gradient_accumulation_steps": 2, "save_strategy": "no"}
-    trainer = hf_trainer(folder, optim="adamw_8bit", **options)
+        on_pre_optimizer_step = on_substep_end
+
     trainer.add_callback(Look())
     trainer.train()
-    return seen
+    return held
+
+
+def hf_accumulation(folder, gradients):
+    plugin = fsdp_plugin(2, auto_wrap_policy="transformer_based_wrap")
+    trainer = hf_trainer(folder, plugin, optim_args=f"gradients={gradients}", **ACCUMULATING)
+    return gradients_held(trainer), second_moments(trainer.optimizer.optimizer)
+
+
+def hf_plain_parameters(folder):
+    """An adapter on a model that was sharded as it was loaded is no DTensor, and the Trainer averages its gradient."""
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)).save_pretrained(folder)
+    dist.barrier()
+
+    def train(gradients, **arguments):
+        model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
+        transformers.set_seed(0)
+        model.model.layers[0].mlp.act_fn = adapter = torch.nn.Linear(64, 64)
+        arguments |= {"optim_args": f"gradients={gradients}", "adam_epsilon": 1e-3, "learning_rate": 0.1}
+        trainer = hf_trainer(folder, None, model, **ACCUMULATING | arguments)
+        return gradients_held(trainer), adapter.weight.detach()
+
+    outcomes = [train("keep"), train("offload")]
+    with pytest.raises(RuntimeError, match="release"):
+        train("release", gradient_accumulation_steps=1, max_grad_norm=0)
+    return outcomes
+
+
+class FSDPOnCPU(FSDPStrategy):
+    """The Trainer asks for a GPU only if the strategy's class is Lightning's own."""
+
+
+def lightning_fsdp1(folder, kind):
+    options = {"max_grad_norm": 0.1, "weight_decay": 0.1}
+    optimizers = []
+    for name, resume_from in (("adamw_fp8", None), ("adamw_8bit", folder / "0.ckpt")):
+        trainer = lightning_trainer(folder, FSDPOnCPU(state_dict_type=kind))
+        trainer.fit(make_module(name, **options), batches(2), ckpt_path=resume_from)
+        optimizers += trainer.optimizers
+    dist.all_gather_object(norms := [None, None], optimizers[1].grad_norm)
+    assert norms[0] == norms[1] > 0.1
+    assert [(len(each["params"]), each["weight_decay"]) for each in optimizers[1].param_groups] == [(2, 0.1), (4, 0)]
+    with pytest.raises(ValueError, match="use_orig_params=True"):
+        lightning_trainer(folder, FSDPOnCPU(use_orig_params=False)).fit(make_module(**options), batches(2))
+    return second_moments(optimizers[1]), second_moments(optimizers[0]), formats(optimizers[1])
 
 
 def lightning_resume(folder, is_distributed):
@@ -168,28 +261,35 @@ def lightning_resume(folder, is_distributed):
     for name, resume_from in (("adamw_fp8", None), ("adamw_8bit", folder / "0.ckpt")):
         module = make_module(name)
         type(module).configure_model = shard
-        trainer = make_trainer(
-            strategy=ModelParallelStrategy(2, 1, save_distributed_checkpoint=is_distributed),
-            devices=2,
-            plugins=[TorchElasticEnvironment()],
-            enable_checkpointing=True,
-            callbacks=[ModelCheckpoint(folder, "{epoch}", save_top_k=-1, auto_insert_metric_name=False)],
-        )
+        trainer = lightning_trainer(folder, ModelParallelStrategy(2, 1, save_distributed_checkpoint=is_distributed))
         trainer.fit(module, batches(2), ckpt_path=resume_from)
         optimizers += trainer.optimizers
     return second_moments(optimizers[1]), second_moments(optimizers[0]), formats(optimizers[1])
+
+
+RESUMES = {
+    "Lightning, FSDP2, full": functools.partial(lightning_resume, is_distributed=False),
+    "Lightning, FSDP2, sharded": functools.partial(lightning_resume, is_distributed=True),
+    "Lightning, FSDP1, full": functools.partial(lightning_fsdp1, kind="full"),
+    "Lightning, FSDP1, sharded": functools.partial(lightning_fsdp1, kind="sharded"),
+    "accelerate, FSDP1, full": functools.partial(accelerate_fsdp1, form=FORMS[0], original=False),
+    "accelerate, FSDP1, sharded": functools.partial(accelerate_fsdp1, form=FORMS[1], original=True),
+    "HF, FSDP2, full": functools.partial(hf_resume, version=2, form=FORMS[0]),
+    "HF, FSDP2, sharded": functools.partial(hf_resume, version=2, form=FORMS[1]),
+    "HF, FSDP1, full": functools.partial(hf_resume, version=1, form=FORMS[0], use_orig_params=True),
+    "HF, FSDP1, sharded": functools.partial(hf_resume, version=1, form=FORMS[1], use_orig_params=False),
+}
 
 
 def everything(folder):
     import leanadam_hf
 
     leanadam_hf.register()
-    outcomes = {f"Lightning {form}": lightning_resume(folder / form, form == FORMS[1]) for form in FORMS}
-    outcomes |= {"strategies": fit_and_resume(folder), "accelerate": swapped_by_accelerate()}
-    for form in FORMS:
-        outcomes[f"HF {form}"] = hf_resume(folder / f"hf {form}", form, 2, "adamw_torch")
-    outcomes["HF FSDP1"] = hf_resume(folder / "fsdp1", FORMS[1], 1, "adamw_8bit")  # a full model needs offload_to_cpu
-    return outcomes | {"accumulation": hf_accumulation(folder / "accumulation")}
+    outcomes = {"strategies": fit_and_resume(folder), "accelerate": swapped_by_accelerate()}
+    with fsdp1_on_cpu():
+        outcomes |= {name: run(folder / name) for name, run in RESUMES.items()}
+    outcomes["accumulation"] = [hf_accumulation(folder / "accumulation", mode) for mode in ("keep", "offload")]
+    return outcomes | {"plain": hf_plain_parameters(folder / "plain")}
 
 
 @pytest.fixture(scope="module")
@@ -197,12 +297,20 @@ def ranks(tmp_path_factory):
     return on_ranks(2, everything, tmp_path_factory.mktemp("trainers"))
 
 
-@pytest.mark.parametrize("run", ["HF FSDP1", *(f"{name} {form}" for name in ("HF", "Lightning") for form in FORMS)])
+@pytest.mark.parametrize("run", RESUMES)
 def test_a_trainers_resume_ends_in_8_bits_where_the_unbroken_run_does(ranks, run):
     for resumed, unbroken, used in (rank[run] for rank in ranks):
         assert relative_error(resumed, unbroken) < 0.08  # with the saved moments lost, it is over a half
         assert used - {"fp32"} == {"int8"}
 
 
-def test_the_hf_trainer_offloads_the_gradients_of_every_micro_batch(ranks):
-    assert [rank["accumulation"] for rank in ranks] == [[True, True]] * 2
+@pytest.mark.parametrize("run", ["accumulation", "plain"])
+def test_the_hf_trainer_holds_no_offloaded_gradient_in_the_first_step_or_under_accumulation(ranks, run):
+    for (kept, expected), (offloaded, actual) in (rank[run] for rank in ranks):
+        assert all(kept)
+        assert offloaded == [0] * 4
+        assert relative_error(actual, expected) < 0.01
+
+
+def test_the_hf_trainer_averages_the_offloaded_gradients_of_plain_parameters_beside_dtensors(ranks):
+    assert_same(*(rank["plain"][1] for rank in ranks))
