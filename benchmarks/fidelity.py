@@ -38,13 +38,13 @@ class Shadow:
 
     def __init__(self, build: Factory, like: list[torch.Tensor], **options: Any) -> None:
         self._params = [torch.nn.Parameter(torch.zeros_like(param)) for param in like]
-        self._optimizer = build(self._params, **options)
+        self.optimizer = build(self._params, **options)
         self.total = self._flat()
 
     def step(self, grads: list[Any]) -> None:
         for param, grad in zip(self._params, grads, strict=True):
             param.grad = grad.clone()
-        self._optimizer.step()
+        self.optimizer.step()
 
     def update(self) -> torch.Tensor:
         """How far the weights have moved since this was last asked."""

@@ -44,7 +44,7 @@ def describe(name, value):
         yield from (name + text for text in parameters(value))
     inherited = vars(leanadam.Optimizer) if value is leanadam.Adam else {}  # pinned under the class that first had them
     for attribute, member in {**inherited, **vars(value)}.items() if inspect.isclass(value) else ():
-        if isinstance(member, property):
+        if isinstance(member, property) and not attribute.startswith("_"):
             yield f"{name}.{attribute}"
         elif attribute == "step" and value not in (leanadam.Optimizer, leanadam.Adam):
             continue  # torch gives each class a copy when it is first used

@@ -22,6 +22,7 @@ from leanadam.config import (
     MuonConfig,
 )
 from leanadam.grouping import muon_groups
+from leanadam.health import HealthReport
 from leanadam.optimizer import Adam, AdamW, Optimizer
 from leanadam.options.overrides import match_state_overrides
 from leanadam.planner import plan
@@ -75,6 +76,7 @@ __all__ = [
     "CPUAdam",
     "CPUAdamConfig",
     "Config",
+    "HealthReport",
     "Lion",
     "Lion8bit",
     "Lion8bitConfig",

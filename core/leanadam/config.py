@@ -58,6 +58,7 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
     accumulate_in: AccumulateName = "fp32"
     max_grad_norm: float | None = None
     backend: BackendName = "auto"
+    monitor: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

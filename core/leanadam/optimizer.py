@@ -20,6 +20,7 @@ from leanadam.checkpoint.entries import read_if_saved
 from leanadam.checkpoint.export import decoded, export_state, pack, torch_entries, torch_group
 from leanadam.checkpoint.load import load
 from leanadam.checkpoint.zero import load_own_part
+from leanadam.health import HealthReport, health_report
 from leanadam.options.checks import naming_our_keywords
 from leanadam.options.groups import (
     GROUP_KEYS,
@@ -84,6 +85,7 @@ class Optimizer(torch.optim.Optimizer):
             ZeroRedundancyOptimizer or fairscale OSS that builds this optimizer, if one does.
         capturable: Lets a CUDA graph capture the step, for state of a fixed size that rests on one GPU.
         backend: What runs the step. This does what `foreach` and `fused` do in torch, and they are ignored.
+        monitor: Follows a small sample in fp32, so that `health()` can say what the format and the rounding cost.
         announce: Logs one line at the first step, on rank 0, of what runs and the memory that it saves.
     """
 
@@ -136,6 +138,12 @@ class Optimizer(torch.optim.Optimizer):
     def grad_norm(self) -> float | None:
         """The global gradient norm, before clipping, that the last step or `clip_grad_norm_` took, if it took one."""
         return self._stepper.read_norm()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler asks before each step that it takes or skips, and gives no other sign of a skipped one."""
+        self._stepper.expect_scaled_step(self.param_groups)
+        return False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         zero = self._stepper.zero
@@ -195,6 +203,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._stepper.clip_next_step(self, norm_limit("max_norm", max_norm))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._stepper.skips.expect_step(None)
         self._stepper.clipping.forget()
         self._stepper.gradients.forget()
         self._stepper.gradients.watch()
@@ -226,6 +235,13 @@ class Optimizer(torch.optim.Optimizer):
     def memory(self) -> MemoryReport:
         """What the state takes, and where. Before the first step: what it will take."""
         return report(self._stepper, self._groups(), self.state)
+
+    @torch.no_grad()
+    def health(self) -> HealthReport:
+        """Skipped steps, weights that are not finite and the monitor's figures, with advice. Any rank may ask alone."""
+        trainable = [member.param for member in members(self.param_groups) if member.param.requires_grad]
+        stepped = [param for param, entry in self.state.items() if isinstance(param, Tensor) and entry]
+        return health_report(self._stepper.count_skips(), self._stepper.monitor, dict.fromkeys(trainable + stepped))
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, ...]:
@@ -403,6 +419,7 @@ class Adam(Optimizer):
         fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        monitor: bool = False,
         announce: bool = False,
     ) -> None:
         options = {key: value for key, value in locals().items() if key in OPTIONS}

@@ -13,6 +13,7 @@ from unittest import mock
 
 from leanadam_hf import under_deepspeed, under_fsdp
 from leanadam_hf.choice import choose
+from leanadam_hf.health import logged_if_monitored
 from leanadam_hf.take_over import NAMES, TORCHAO, choose_stand_in
 from leanadam_run import environment
 
@@ -145,7 +146,8 @@ def _extend_trainer(module: Any, undo: ExitStack) -> None:
             under_deepspeed.keep_the_choice(self.args)
         elif isinstance(self.optimizer, leanadam.Optimizer) and not self.optimizer_cls_and_kwargs:
             under_deepspeed.refuse_built_optimizer(self.args)
-        return stock_train(self, *arguments, **keywords)
+        with logged_if_monitored(self):
+            return stock_train(self, *arguments, **keywords)
 
     undo.enter_context(mock.patch.object(trainer, "get_optimizer_cls_and_kwargs", staticmethod(choose_by_name)))
     undo.enter_context(mock.patch.object(trainer, "train", train))

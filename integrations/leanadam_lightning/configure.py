@@ -10,6 +10,7 @@ from torch import nn
 
 import leanadam
 from leanadam_lightning import under_fsdp
+from leanadam_lightning.health_logger import add_health_logger
 from leanadam_lightning.schedules import ScheduleName, rate_factor
 
 # `save_hyperparameters` puts a module's config into its checkpoints, which Lightning loads with `weights_only=True`.
@@ -52,6 +53,8 @@ def configure_optimizers(
             _refuse_for_release(trainer)
         built.register_step_post_hook(lambda *_: _log_norm(module, built.grad_norm))
     _keep_under_deepspeed(getattr(module, "_trainer", None))
+    if config.monitor:
+        add_health_logger(getattr(module, "_trainer", None))
     if factor is None:
         return {"optimizer": built}
     # A function stays out of checkpoints.

@@ -1,9 +1,6 @@
 """A step whose norm, rates and counts stay on the GPU: eager, and replayed from a CUDA graph."""
 
-import contextlib
 import copy
-import os
-import warnings
 from unittest import mock
 
 import pytest
@@ -12,35 +9,16 @@ import torch
 import leanadam
 from support.on_device import MIB, give_gradients_late, params_on
 from support.training import assert_same, gradient, params_of, snapshot
-
-SIMULATED = os.environ["LEANADAM_TEST_DEVICE"] == "simulated"
+from support.waits import SIMULATED, counting_waits
 
 if SIMULATED:
     from support.simulated.graphs import CaptureError, Graph
-    from support.simulated.streams import TIMELINE
 
 pytestmark = pytest.mark.filterwarnings("ignore:leanadam skipped a step")
 
 SHAPES = ((40, 304), (33,), (20, 301), (0, 5))
 RATES = (0.01, 0.003, 0.02, 0.0, 0.007)
 SKIPPED = 2
-
-
-@contextlib.contextmanager
-def counting_waits():
-    """Gives a list with an item for each."""
-    if SIMULATED:
-        with mock.patch.object(TIMELINE, "finish", wraps=TIMELINE.finish) as finish:
-            yield finish.call_args_list
-        return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("ignore")
-        warnings.filterwarnings("always", "called a synchronizing")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield caught
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
 
 
 def captured(function):

@@ -30,6 +30,7 @@ class Settings(TypedDict, total=False):
     max_grad_norm: float | None
     process_group: Any
     backend: BackendName
+    monitor: bool
     announce: bool
     fused: bool | None
     capturable: bool

@@ -24,4 +24,6 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         raise ValueError("placement='disk' needs offload_dir: a folder on a fast local disk.")
     if settings["max_grad_norm"] is not None and settings["gradients"] == "release":
         raise ValueError(NO_CLIPPING)
+    if settings["monitor"] and settings["capturable"]:
+        raise ValueError("monitor=True can't go with capturable=True, since a graph's replay would leave it behind.")
     return cast(Settings, settings)

@@ -152,6 +152,8 @@ _TABLE = (
     Option("process_group", None, "optimizer", _any,
            "The ranks to take that norm over, where each has its own parameters."),
     Option("backend", "auto", "optimizer", _choice(keywords.BackendName), "What runs the step."),
+    Option("monitor", False, "optimizer", flag,
+           "Follows a small sample in fp32, for the step error, gain and weight noise of `health()`."),
     Option("announce", False, "optimizer", flag,
            "Logs one line at the first step, on rank 0, of what runs and the memory that it saves."),
     Option("foreach", None, "optimizer", _any, "Ignored, since `backend` picks the implementation."),

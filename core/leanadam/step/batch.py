@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -53,6 +53,8 @@ class Batch:
         self.group_numbers: list[int] = []
         self.chunks: list[Chunk] = []
         """If its rule has a transform."""
+        self.before_update: Callable[[Sequence[Work], Scalars], None] | None = None
+        """The monitor's."""
 
     def hand_over(self) -> object:
         """Returns the launch that the last step used, and never touches it again."""
@@ -90,6 +92,8 @@ class Batch:
         if works[0].state.coding.is_factored:
             self._reduction = self._reduction or Reduction(self.params, self.group_numbers, works, self._backends)
             scalars.factors = self._reduction.new_factors(works, scalars)
+        if self.before_update:
+            self.before_update(works, scalars)
         stepped: Sequence[ParamState] = ()
         rows: list[int] = []
         try:

@@ -53,7 +53,7 @@ class MemoryReport:
     state, at most."""
     device_buffer_bytes: int = 0
     host_buffer_bytes: int = 0
-    """The buffers that offloaded steps reuse. The totals include them."""
+    """The buffers that offloaded steps reuse, and the monitor's sample. The totals include them."""
     gradient_bytes: int = 0
     """The host memory of `gradients="offload"`, which they include too."""
     scratch_bytes: int = 0
@@ -152,7 +152,9 @@ def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
         for member, source in sources
     ]
     states = states if is_allocated else stepper.placement.share_out(states)
-    buffers = stepper.placement.buffer_bytes() if is_allocated else forecast_buffer_bytes(stepper, states)
+    buffers = Counter(stepper.placement.buffer_bytes()) if is_allocated else forecast_buffer_bytes(stepper, states)
+    for tensor in stepper.monitor.tensors() if stepper.monitor else ():
+        buffers["host" if tensor.is_cpu else "device"] += tensor.nbytes
     gradients = stepper.gradients.nbytes() if is_allocated else stepper.gradients.forecast_bytes(states)
     tensors = tuple(_report_tensor(member, each, stepper) for (member, _), each in zip(sources, states, strict=True))
     portable = [each for each, tensor in zip(states, tensors, strict=True) if tensor.backend.startswith("torch")]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import operator
-import warnings
 import weakref
 from array import array
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from leanadam.backends import Backends
 from leanadam.gradients import is_capturing
+from leanadam.health import Skips
 from leanadam.options.groups import GroupOptions, read_group
 from leanadam.options.keywords import Settings
 from leanadam.options.table import OPTIONS
@@ -48,8 +48,8 @@ def is_device_rate(lr: object) -> bool:
 class DevicePath:
     """One optimizer's. It serves state that rests on the device, with gradients in `.grad`."""
 
-    def __init__(self, settings: Settings, backends: Backends, placement: Placement) -> None:
-        self._backends, self._placement = backends, placement
+    def __init__(self, settings: Settings, backends: Backends, placement: Placement, skips: Skips) -> None:
+        self._backends, self._placement, self._skips = backends, placement, skips
         self._is_open = (settings["placement"], settings["gradients"]) == ("device", "keep")
         self._is_chosen = settings["capturable"]
         self._steps: weakref.WeakKeyDictionary[LaunchPlan, _DeviceStep] = weakref.WeakKeyDictionary()
@@ -77,7 +77,7 @@ class DevicePath:
         if (step := self._steps.get(plan)) is None:
             step = self._steps[plan] = _DeviceStep(parts, options, self._backends)
         if step.device not in self._skipped:
-            self._skipped[step.device] = _SkippedSteps(step.device)
+            self._skipped[step.device] = _SkippedSteps(step.device, self._skips)
         limit, norm = min(limit for limit, _ in demands) if demands else math.inf, demands[-1][1] if demands else 0.0
         self._skipped[step.device].add(step.run(parts, options, limit, norm, self._placement))
         if is_capturing():
@@ -101,10 +101,13 @@ class DevicePath:
                 "This optimizer's step has been captured in a CUDA graph, whose replays would write where the state "
                 "was: it can't be moved. Load its state dict into a new optimizer instead."
             )
-        while self._skipped:
-            device, skipped = self._skipped.popitem()
+        self.wait_for_skipped_steps()
+        self._skipped.clear()
+
+    def wait_for_skipped_steps(self) -> None:
+        for device in self._skipped:
             torch.get_device_module(device).synchronize(device)
-            skipped.warn()
+        self.warn_of_skipped_steps()
 
     def warn_of_skipped_steps(self) -> None:
         for each in self._skipped.values():
@@ -136,11 +139,11 @@ def obstacle(plan: LaunchPlan) -> str | None:
 class _SkippedSteps:
     """Counts the steps that a device has skipped, and warns of each when the count has reached the host."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, skips: Skips) -> None:
         with torch.inference_mode(False):
             self._on_device = torch.zeros(1, dtype=torch.int32, device=device)
             self._on_host = torch.zeros(1, dtype=torch.int32, device="cpu").pin_memory()
-        self._told = 0
+        self._skips, self._told = skips, 0
 
     def add(self, skipped: Tensor) -> None:
         self._on_host.copy_(self._on_device.add_(skipped), non_blocking=True)
@@ -149,8 +152,7 @@ class _SkippedSteps:
         """It doesn't wait."""
         while self._told < int(self._on_host):
             self._told += 1
-            message = "leanadam skipped a step: the gradient norm is not finite, or a tensor lr is not."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._skips.count_non_finite("the gradient norm is not finite, or a tensor lr is not")
 
 
 class _DeviceStep:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 import weakref
@@ -13,6 +14,7 @@ from torch._compile import _disable_dynamo  # `torch.compiler.disable` would imp
 
 from leanadam.backends import Backends
 from leanadam.gradients import SOURCES, GradOf, is_capturing, refuse_gradient
+from leanadam.health import Monitor, Skips
 from leanadam.options.groups import Groups, Member, completed, members, refuse_misplaced
 from leanadam.options.keywords import Settings
 from leanadam.placement import PLACEMENTS
@@ -43,7 +45,9 @@ class Stepper:
         self.clipping = Clipping(settings["max_grad_norm"], process_group, self.backends, self.gradients)
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
         """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
-        self._device_path = DevicePath(settings, self.backends, self.placement)
+        self.skips = Skips()
+        self.monitor = Monitor(self.backends, self.placement) if settings["monitor"] else None
+        self._device_path = DevicePath(settings, self.backends, self.placement, self.skips)
         self._announcement = Announcement(settings, self.table.partitions)
         self._knows_ranks = False
         """Those that the gradient norm is taken over."""
@@ -62,6 +66,7 @@ class Stepper:
 
     @_disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.skips.count_call()
         if is_capturing():
             capture.refuse_groups(optimizer.param_groups, self.settings)
         groups, grad_of = optimizer.param_groups, self.gradients.grad_of
@@ -79,6 +84,8 @@ class Stepper:
             self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.demands)
         self.gradients.end_step(options)
         self.placement.end_step()
+        if self.monitor:
+            self.monitor.end_step()
         self._announcement.after_step(optimizer, options)
 
     def step_one(self, optimizer: torch.optim.Optimizer, member: Member, grad: Tensor, options: Options) -> None:
@@ -123,6 +130,16 @@ class Stepper:
         self._device_path.warn_of_skipped_steps()
         return norm
 
+    @_disable_dynamo
+    def expect_scaled_step(self, groups: Groups) -> None:
+        grads = (param.grad for group in groups for param in group["params"])
+        self.skips.expect_step(next((grad for grad in grads if grad is not None), None))
+
+    def count_skips(self) -> Skips:
+        """It waits for a device that counts them."""
+        self._device_path.wait_for_skipped_steps()
+        return self.skips
+
     def review(self, optimizer: torch.optim.Optimizer, after_backward: bool) -> None:
         """Moves state if the placement has changed its mind, and before a step if it has been offloaded."""
         if after_backward and self._must_move:
@@ -134,6 +151,8 @@ class Stepper:
         self._move(optimizer, is_parked=True)
         self.gradients.evict()
         self.clipping.evict()
+        if self.monitor:
+            self.monitor.evict()
         self.placement.evict()
         self.placement.release_cached_memory()
 
@@ -178,7 +197,7 @@ class Stepper:
         if not (on_device := self._device_path.takes(plan, options, demands)):
             read_rates(options)
             if (clip := clip_factor(demands)) is None:
-                warnings.warn("leanadam skipped a step: the gradient norm is not finite.", RuntimeWarning, stacklevel=2)
+                self.skips.count_non_finite("the gradient norm is not finite")
                 return
         if entries is None:
             entries = plan.admit(state, self.table)
@@ -186,17 +205,18 @@ class Stepper:
             for entry in () if on_device else entries:
                 entry.recall_count()
         parts = list(plan.batches(grads, entries))
-        if on_device:
-            self._device_path.run(plan, parts, options, demands)
-            if captures:
-                self._device_path.keep_for_graph(self.clipping.take.hand_over())
-            return
-        assert clip is not None
-        scales = self.gradients.scales(plan.params)
-        clips = [clip * scale for scale in scales] if scales else [clip] * len(entries)
-        scalars = [batch.scalars(own, options, each) for batch, own, each in plan.batches(entries, clips)]
-        for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
-            batch.run(own_grads, own_entries, own_scalars, self.placement)
+        with self.monitor.watching(parts, state) if self.monitor else contextlib.nullcontext():
+            if on_device:
+                self._device_path.run(plan, parts, options, demands)
+                if captures:
+                    self._device_path.keep_for_graph(self.clipping.take.hand_over())
+                return
+            assert clip is not None
+            scales = self.gradients.scales(plan.params)
+            clips = [clip * scale for scale in scales] if scales else [clip] * len(entries)
+            scalars = [batch.scalars(own, options, each) for batch, own, each in plan.batches(entries, clips)]
+            for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
+                batch.run(own_grads, own_entries, own_scalars, self.placement)
 
     @torch.no_grad()
     @signals_deferred()
