@@ -54,6 +54,15 @@ def test_every_format_goes_on(kinds, state, continued):
     assert movement_error(exact, theirs, 3, first=5) < ((0.06 if kinds is ADAM else 0.1) if is_quantised else 1e-5)
 
 
+@pytest.mark.parametrize(("state", "expected"), [("int4", 8), ("int8", 8), ("bf16", 32), ("fp32", 32)])
+def test_factored_state_goes_on_as_adamws(state, expected, continued):
+    ours = train(leanadam.AdamWFactored(make_params(shapes=[(96, 128)]), state=state), 5)
+    exact = leanadam.AdamW(copies(params_of(ours)))
+    exact.load_state_dict(ours.state_dict())
+    assert bits(theirs := continued(ours)) == [expected]
+    assert movement_error(exact, theirs, 3, first=5) < (0.06 if expected == 8 else 1e-4)
+
+
 def test_the_bits_can_be_chosen(continued, tmp_path):
     assert bits(continued(train(leanadam.AdamW(make_params()), 1), "--optim-bits", "8")) == [8, 8, 32]
     theirs = continued(ours := train(leanadam.AdamW4bit(make_params()), 2), "--optim-bits", "32")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from leanadam.checkpoint.foreign import BNB_BLOCK, is_quantised
 from leanadam.checkpoint.saved import SavedState
-from leanadam.formats import FP32
+from leanadam.formats import FACTORED, FP32
 from leanadam.formats.coding import Coding
 from leanadam.formats.dense import Dense
 from leanadam.options.checks import number
@@ -27,7 +27,7 @@ from leanadam.tensors.layout import ceil_div
 from leanadam.weights import NEAREST
 
 _CODES = Dense("bitsandbytes", {}, torch.uint8)
-_NARROW = ("int8", "fp8", "int4")
+_NARROW = ("int8", "fp8", "int4", FACTORED["int8"].name, FACTORED["int4"].name)
 _SMALLEST_TENSOR = 4096  # its default `min_8bit_size`
 _PIECE = 512 * BNB_BLOCK
 _LACKING = {"amsgrad": True, "maximize": True, "bias_correction": False}
