@@ -51,7 +51,9 @@ class FullyShardedDataParallel(fully_sharded_data_parallel.FullyShardedDataParal
     def gather_full_optim_state_dict(self, optim: Any) -> Any:
         """fairscale joins and splits tensors of the shard's shape, so it is given decoded moments."""
         if isinstance(inner := getattr(optim, "optimizer", None), leanadam.Optimizer):
-            state_dict = optim.state_dict() | inner.state_dict(spread=True)  # the first has the loss scale
+            own = optim.state_dict() | inner.state_dict(spread=True)  # the first has the loss scale
+            # Without the key that says which rank's shard it is, which fairscale would copy into the whole.
+            state_dict = {key: own[key] for key in ("state", "param_groups", "loss_scale") if key in own}
             for entry in state_dict["state"].values():
                 entry["step"] = int(entry["step"])  # the stock `adam` can't save any other kind
             optim = SimpleNamespace(state_dict=lambda: state_dict)

@@ -77,7 +77,9 @@ def test_saving_copies_no_state(state):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_scratch_is_bounded_on_the_first_step_and_on_load():
-    output = run_python("-c", SCRATCH, "int8", "native", "lossless", "native", "int8", "torch", "lossless", "torch")
+    # Left to itself, glibc moves tiles to a heap whose freed gaps stay resident, by an amount that differs by run.
+    runs = ("int8", "native", "lossless", "native", "int8", "torch", "lossless", "torch")
+    output = run_python("-c", SCRATCH, *runs, MALLOC_MMAP_THRESHOLD_="131072")
     sizes = [int(size) for size in output.split()]
     assert len(sizes) == 12
     assert max(sizes) < 64e6, output
