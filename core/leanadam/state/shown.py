@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -90,6 +90,13 @@ class PackedMarks(StandIn):
 
     def share_memory_(self) -> Tensor:
         return self  # each process has the marks already
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        """Whoever cuts up every tensor of an entry would save codes that can't be read back."""
+        raise RuntimeError(
+            f"This entry holds the codes of state='{getattr(self.keeper, 'format_name', None)}', which can't be cut "
+            f"up. {WAY_OUT}. If DeepSpeed is saving it, set its elastic_checkpoint to false."
+        )
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -23,7 +23,7 @@ def refuse_under_deepspeed(params: Iterable[Tensor], options: Options, settings:
         "max_grad_norm would see one partition. Use DeepSpeed's gradient_clipping": (
             settings["max_grad_norm"] is not None and settings["process_group"] is None
         ),
-        "state_overrides can't find its parameters. Put them in a group with a 'state' of its own": (table.overrides),
+        "state_overrides can't find its parameters. Put them in a group with a 'state' of its own": table.overrides,
         "it takes the gradients itself. Use gradients='keep', with its offload_optimizer to move them to the host": (
             settings["gradients"] != "keep"
         ),

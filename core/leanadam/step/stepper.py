@@ -61,8 +61,8 @@ class Stepper:
         self._meet_fsdp1(optimizer.param_groups, clips=False)
 
     def add_group(self, optimizer: torch.optim.Optimizer, number: int) -> None:
+        self.gradients.add_group(optimizer, number)  # first, since its hooks replace the parameters' `__dict__`
         self.table.partitions.watch(optimizer.param_groups[number]["params"])
-        self.gradients.add_group(optimizer, number)
 
     @_disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer) -> None:

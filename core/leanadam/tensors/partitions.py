@@ -5,7 +5,8 @@ A partition looks like any vector, but DeepSpeed leaves attributes on the parame
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,36 +15,48 @@ from torch.nn import Parameter
 
 from leanadam.tensors.subclasses import is_subclass
 
+Attributes = Mapping[str, Any]
+"""A parameter's `__dict__`."""
+
 
 class Partitions:
     """Those of one optimizer."""
 
     def __init__(self) -> None:
-        self._attributes: list[Mapping[str, Any]] = []
-        """Of the parameters that it was given. Holding those would keep alive any that a wrapper replaces, and
-        `torch.utils.swap_tensors` refuses a tensor that has a weak reference."""
+        self._groups: list[list[Callable[[], Attributes | None]]] = []
+        """The attributes of the parameters that it was given. Holding the parameters would keep alive any that a
+        wrapper replaces, and `torch.utils.swap_tensors` refuses a tensor that has a weak reference."""
         self._numbers: dict[int, int] = {}
 
-    def watch(self, params: Iterable[Tensor]) -> None:
-        self._attributes += [vars(param) for param in params if not is_subclass(param)]  # whose attributes are data
+    def watch(self, group: Iterable[Tensor]) -> None:
+        """A subclass's attributes are its data, so it is left out."""
+        self._groups.append([_reference(vars(param)) for param in group if not is_subclass(param)])
 
     def are_among(self, tensors: Iterable[Tensor]) -> bool:
         """Of tensors from the groups. ZeRO swaps all or none, so the first tells."""
         first = next(iter(tensors), None)
-        if first is None or isinstance(first, Parameter) or first.ndim != 1:
-            return False
-        return any("_hp_mapping" in each or "_z3_optimizer" in each for each in self._attributes)
+        return first is not None and not isinstance(first, Parameter) and first.ndim == 1 and self.count() > 0
 
     def wrapper(self) -> Any:
-        """DeepSpeed's optimizer around this one, under stage 1, 2 or 3. Otherwise `None`."""
-        named = (each.get("_z3_optimizer") or each.get("_zero_optimizer") for each in self._attributes)
-        return next(filter(None, named), None)
+        """DeepSpeed's optimizer around this one, or `None`. It shows only under stage 3 or `offload_optimizer`."""
+        marks = (each for group in self._groups for each in _attributes(group))
+        return next(filter(None, (each.get("_z3_optimizer") or each.get("_zero_optimizer") for each in marks)), None)
 
     def count(self) -> int:
-        """This rank's, each of which takes a call of `step()`. It is 0 without ZeRO."""
-        zero = self.wrapper()
-        return len(getattr(zero, "fp32_partitioned_groups_flat", getattr(zero, "single_partition_of_fp32_groups", ())))
+        """This rank's. Stages 1 and 2 make one for each group."""
+        if of_stage_3 := getattr(self.wrapper(), "fp32_partitioned_groups_flat", None):
+            return len(of_stage_3)
+        return sum(any("_hp_mapping" in each for each in _attributes(group)) for group in self._groups)
 
     def number(self, partition: Tensor) -> int:
         """Among those of all ranks. Each is stepped at position 0, and two may well hold equal weights."""
         return (torch.distributed.get_rank() << 16) + self._numbers.setdefault(id(partition), len(self._numbers))
+
+
+def _reference(attributes: Attributes) -> Callable[[], Attributes | None]:
+    """Gradient hooks give a parameter a subclass of dict, and must see when that is freed."""
+    return (lambda: attributes) if type(attributes) is dict else weakref.ref(attributes)
+
+
+def _attributes(group: Iterable[Callable[[], Attributes | None]]) -> Iterator[Attributes]:
+    return filter(None, (reference() for reference in group))
