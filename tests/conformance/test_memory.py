@@ -77,9 +77,12 @@ def test_saving_copies_no_state(state):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_scratch_is_bounded_on_the_first_step_and_on_load():
-    # Left to itself, glibc moves tiles to a heap whose freed gaps stay resident, by an amount that differs by run.
     runs = ("int8", "native", "lossless", "native", "int8", "torch", "lossless", "torch")
-    output = run_python("-c", SCRATCH, *runs, MALLOC_MMAP_THRESHOLD_="131072")
-    sizes = [int(size) for size in output.split()]
+    # Freed gaps in glibc's heap stay resident and count too, by an amount that varies. Without the heap it is slower.
+    for allocator in ({}, {"MALLOC_MMAP_THRESHOLD_": "131072"}):
+        output = run_python("-c", SCRATCH, *runs, **allocator)
+        sizes = [int(size) for size in output.split()]
+        if max(sizes) < 64e6:
+            break
     assert len(sizes) == 12
     assert max(sizes) < 64e6, output
