@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from typing import TYPE_CHECKING
+
+from leanadam_lightning.packages import INSTALLED
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
-    _MODULES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-    _BASES = tuple(
-        importlib.import_module(_MODULES[name]).Callback for name in _MODULES if importlib.util.find_spec(name)
-    )
-    if not _BASES:
-        raise ModuleNotFoundError("leanadam_lightning needs leanadam's 'lightning' extra.", name="lightning")
-    Callback = type("Callback", _BASES, {})
+    Callback = type("Callback", tuple(package.Callback for package in INSTALLED), {})
 
 __all__ = ["Callback"]

@@ -6,6 +6,7 @@ import os
 import re
 
 import pytest
+import torch
 
 import leanadam
 from support.ranks import on_ranks
@@ -21,12 +22,13 @@ def run_everything(folder, setups):
 
     gc.freeze()  # DeepSpeed collects garbage often
     ranks = on_ranks(2, on_each_rank, deepspeed_runs, folder, setups, start_method="fork")
-    return ranks, on_ranks(1, on_one_rank, deepspeed_runs, start_method="fork")[0]
+    return ranks, on_ranks(1, on_one_rank, deepspeed_runs, folder, setups, start_method="fork")[0]
 
 
 def on_each_rank(runs, folder, setups):
     folders, config = (folder / str(number) for number in itertools.count()), runs.make_config
     bf16, wide_sums = {"bf16": {"enabled": True}}, {"data_types": {"grad_accum_dtype": "fp32"}}
+    fp16 = {"fp16": {"enabled": True, "initial_scale_power": 14, "hysteresis": 1}}
     block, forced = {"optimizer": {"type": "AdamW"}}, {"zero_force_ds_cpu_optimizer": True}
     on_disk = {"placement": "disk", "offload_dir": folder, "cpu_threads": 1}
     int8 = {("directly", *each): runs.directly(next(folders), config(*each)) for each in EVERY_SETUP}
@@ -43,6 +45,8 @@ def on_each_rank(runs, folder, setups):
         "int8": int8,
         "fp32": runs.directly(next(folders), config(2), kind=leanadam.AdamW),
         "bf16": [runs.directly(next(folders), each) for each in (config(3, **bf16), config(1, **bf16, **wide_sums))],
+        "fp16": [runs.directly(next(folders), config(*setup, **fp16)) for setup in setups],
+        "codes": [runs.save_for_other_ranks(folder / f"stage {stage}", stage) for stage in dict(setups)],
         "equal partitions": runs.streams_of_equal_partitions(),
         "interchange": runs.to_and_from_torchs_adamw(next(folders)),
         "embedding_state": runs.with_embedding_state(next(folders)),
@@ -54,11 +58,23 @@ def on_each_rank(runs, folder, setups):
         "block": [
             runs.refused_by_the_trainer(next(folders), config(2, **block), each) for each in ("name", "no patch")
         ],
+        "Lightning's block": [runs.refusal(runs.lightning_with_a_block, each) for each in (None, leanadam.Lion8bit)],
+        "not ours": runs.lightning_with_a_block(torch.optim.SGD),
         "built": runs.refused_by_the_trainer(next(folders), config(2), "built"),
     }
 
 
-def on_one_rank(runs):
+def on_one_rank(runs, folder, setups):
+    saved = [(folder / f"stage {stage}", stage) for stage in dict(setups)]
+    return {
+        "refusals": refusals(runs),
+        "elastic": runs.refused_when_saving(folder / "elastic", runs.make_config(2, zero={"elastic_checkpoint": True})),
+        "universal": [runs.resume_on_other_ranks(*each) for each in saved],
+        "not universal": [runs.refused_on_other_ranks(*each) for each in saved],
+    }
+
+
+def refusals(runs):
     """By the remedy that each refusal should name."""
     config = runs.make_config
     return [
@@ -68,7 +84,7 @@ def on_one_rank(runs):
         ("a group with a 'state' of its own", runs.refused_directly(config(3), state_overrides="fp32")),
         ("gradient_clipping", runs.refused_directly(config(1), max_grad_norm=1.0)),
         ("FSDP2", runs.refused_directly(config(3), kind=leanadam.AdamWScale)),
-        ("elastic_checkpoint", runs.refused_directly(config(2, zero={"elastic_checkpoint": True}))),
+        ("elastic_checkpoint", runs.refused_directly(config(2, True, zero={"elastic_checkpoint": True}))),
     ]
 
 
@@ -93,6 +109,19 @@ def test_zero_steps_what_was_asked_for_or_refuses(tmp_path, request, subtests):
     with subtests.test("a bf16 model"):
         for outcome in first["bf16"]:
             assert_trained_and_resumed(outcome, 0.04)
+    with subtests.test("under fp16, a step that overflows on one rank counts on none"):
+        for outcome in (*first["fp16"], *second["fp16"]):
+            assert_trained_and_resumed(outcome, 0.01)
+            assert outcome["skipped"] == 3
+    with subtests.test("a universal checkpoint takes converted files, and resumes with 8-bit state on other ranks"):
+        assert set(first["codes"]) == {"'exp_avg'"}
+        for outcome in alone["universal"]:
+            assert (outcome["formats"], outcome["steps"]) == (["fp32", "int8"], {3})
+            assert outcome["error"] < 0.005
+    with subtests.test("any other checkpoint is refused on other ranks"):
+        assert all("ds_to_universal" in message for message in alone["not universal"])
+    with subtests.test("an elastic checkpoint of codes is never written"):
+        assert "elastic_checkpoint to false" in alone["elastic"]
 
     for setup in EVERY_SETUP:
         with subtests.test(f"memory() and inspect see a rank's partitions: {setup}"):
@@ -118,9 +147,11 @@ def test_zero_steps_what_was_asked_for_or_refuses(tmp_path, request, subtests):
 
     with subtests.test("nothing takes the optimizer's place in silence"):
         assert all('"zero_force_ds_cpu_optimizer": false' in message for message in first["replaced"])
-        assert all('Delete the config\'s "optimizer" block' in message for message in first["block"])
+        for message in (*first["block"], *first["Lightning's block"]):
+            assert 'Delete the config\'s "optimizer" block' in message
+        assert first["not ours"] is torch.optim.AdamW
         assert "optim='adamw_8bit'" in first["built"]
-    for remedy, (message, is_unchanged) in alone:
+    for remedy, (message, is_unchanged) in alone["refusals"]:
         with subtests.test(f"what can't be right on partitions is refused first: {remedy}"):
             assert remedy in message
             assert is_unchanged

@@ -1,5 +1,6 @@
 """Runs under the real DeepSpeed, for a rank to do. Import this only in a process of its own: it patches accelerate."""
 
+import argparse
 import contextlib
 import io
 import json
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState
+from deepspeed.checkpoint import ds_to_universal
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
@@ -27,6 +29,7 @@ from leanadam import cli
 deepspeed.utils.logger.setLevel(logging.ERROR)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo does the job, and needs no compiler
 deepspeed.DeepSpeedEngine._supported_optims(None)  # which imports fairseq: once, before the ranks are forked
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has it on any CPU, if slowly
 # With no GPU, accelerate would take each rank to be alone.
 accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
 
@@ -50,7 +53,7 @@ def groups_of(network):
 
 def batch(step, rank=None):
     both = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(step))
-    return both if rank is None else both[rank::2]
+    return both if rank is None else both[rank :: dist.get_world_size()]
 
 
 def loss_of(network, inputs):
@@ -71,9 +74,11 @@ def make_engine(config, kind=leanadam.AdamW8bit, network=None, **options):
 
 
 def train(engine, steps):
+    """Under fp16, each step comes after a batch that overflows on one rank."""
     for step in steps:
-        engine.backward(loss_of(engine, batch(step, dist.get_rank())))
-        engine.step()
+        for factor in [1e9 if dist.get_rank() else 1] * engine.fp16_enabled() + [1]:
+            engine.backward(loss_of(engine, batch(step, dist.get_rank())) * factor)
+            engine.step()
     return engine
 
 
@@ -105,10 +110,10 @@ def described(optimizer):
     return {"class": type(optimizer).__name__, "formats": formats, "steps": steps}
 
 
-def refusal(function, *arguments, **keywords):
+def refusal(function, *arguments, kinds=(ValueError, RuntimeError), **keywords):
     try:
         function(*arguments, **keywords)
-    except (ValueError, RuntimeError) as error:
+    except kinds as error:
         return str(error)
     return "not refused"
 
@@ -135,6 +140,7 @@ def directly(folder, config, **options):
     return described(resumed.basic_optimizer) | {
         "error": error_of(unbroken, EXPECTED),
         "is_exact": torch.equal(weights(resumed), weights(unbroken)),
+        "skipped": resumed.skipped_steps,
         "bytes_each": report.state_bytes / max(sum(tensor.elements for tensor in report.tensors), 1),
         "inspected": json.loads(printed(cli.main, "inspect", "--json", shard_in(folder))),
     }
@@ -151,18 +157,50 @@ def streams_of_equal_partitions():
     return streams_of(train(make_engine(make_config(3, zero={"sub_group_size": 1}), network=network), [0]))
 
 
+def convert_in_place(folder):
+    shard = shard_in(folder)
+    printed(cli.main, "convert", shard, "--to", "torch", "-o", converted := shard.with_suffix(".new"))
+    shutil.move(converted, shard)
+    dist.barrier()
+
+
 def to_and_from_torchs_adamw(folder):
     train(make_engine(make_config(2), torch.optim.AdamW), range(1)).save_checkpoint(folder / "torch")
     ours = make_engine(make_config(2))
     ours.load_checkpoint(folder / "torch")
     train(ours, [1]).save_checkpoint(folder / "ours")
-    shard = shard_in(folder / "ours")
-    printed(cli.main, "convert", shard, "--to", "torch", "-o", converted := shard.with_suffix(".new"))
-    shutil.move(converted, shard)
-    dist.barrier()
+    convert_in_place(folder / "ours")
     theirs = make_engine(make_config(2), torch.optim.AdamW)
     theirs.load_checkpoint(folder / "ours")
     return {"streams": streams_of(ours), "error": error_of(train(theirs, [2]), EXPECTED)}
+
+
+def make_universal(folder, name):
+    paths = {"input_folder": str(folder / "global_step2"), "output_folder": str(folder / name)}
+    flags = {"keep_temp_folder": False, "strict": True, "inject_missing_state": True}
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        ds_to_universal.main(argparse.Namespace(**paths, **flags, num_extract_workers=1, num_merge_workers=1))
+
+
+def save_for_other_ranks(folder, stage):
+    """Returns what DeepSpeed's tool says to codes."""
+    train(make_engine(make_config(stage)), range(2)).save_checkpoint(folder)
+    message = None if dist.get_rank() else refusal(make_universal, folder, "from codes", kinds=KeyError)
+    dist.barrier()
+    convert_in_place(folder)
+    if not dist.get_rank():
+        make_universal(folder, "universal")
+    return message
+
+
+def resume_on_other_ranks(folder, stage):
+    engine = make_engine(make_config(stage, checkpoint={"load_universal": True}))
+    engine.load_checkpoint(folder)
+    return described(train(engine, [2]).basic_optimizer) | {"error": error_of(engine, EXPECTED)}
+
+
+def refused_on_other_ranks(folder, stage):
+    return refusal(lambda: make_engine(make_config(stage)).load_checkpoint(folder), kinds=Exception)
 
 
 def refused_directly(config, **options):
@@ -173,6 +211,10 @@ def refused_directly(config, **options):
     engine = make_engine(config, network=network, **options)
     before = weights(engine)
     return refusal(train, engine, [0]), torch.equal(weights(engine), before)
+
+
+def refused_when_saving(folder, config):
+    return refusal(train(make_engine(config), [0]).save_checkpoint, folder)
 
 
 def reset_accelerate():
@@ -291,27 +333,42 @@ class ForLightning(lightning.LightningModule):
         return leanadam_lightning.configure_optimizers(self, "adamw_8bit", **HYPERPARAMETERS)
 
 
+def lightning_trainer(strategy, **options):
+    return lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy=strategy,
+        plugins=[TorchElasticEnvironment()],
+        gradient_clip_val=0.1,
+        max_steps=3,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+
+
 def through_lightning(folder, stage, offload):
     engines = []
     for checkpoint in (None, folder / "2.ckpt"):
         buckets = {"allgather_bucket_size": 2**22, "reduce_bucket_size": 2**22}
         saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, auto_insert_metric_name=False)
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=2,
-            strategy=OnTheCpu(stage=stage, offload_optimizer=offload, logging_batch_size_per_gpu=2, **buckets),
-            plugins=[TorchElasticEnvironment()],
-            gradient_clip_val=0.1,
-            max_steps=3,
-            callbacks=[saving],
-            logger=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
+        strategy = OnTheCpu(stage=stage, offload_optimizer=offload, logging_batch_size_per_gpu=2, **buckets)
+        trainer = lightning_trainer(strategy, callbacks=[saving])
         inputs = [batch(step, dist.get_rank()) for step in range(2 if checkpoint else 0, 3)]
         trainer.fit(ForLightning(), iter(inputs), ckpt_path=checkpoint)
         engines.append(trainer.strategy.deepspeed_engine)
     return compared(*engines)
+
+
+def lightning_with_a_block(choice=None):
+    """The class that steps. `choice` takes the place of the module's `configure_optimizers`."""
+    config, module = make_config(2, optimizer={"type": "AdamW", "params": {"torch_adam": True}}), ForLightning()
+    if choice:
+        module.configure_optimizers = lambda: choice(module.parameters())
+    trainer = lightning_trainer(OnTheCpu(config=config), enable_checkpointing=False)
+    trainer.fit(module, (batch(step, dist.get_rank()) for step in range(3)))
+    return type(trainer.strategy.deepspeed_engine.basic_optimizer)
 
 
 def the_recipe(folder):
