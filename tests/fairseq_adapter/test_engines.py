@@ -25,6 +25,11 @@ RUNS = {
     "shards int8": f"{SHARDED} --state int8 --use-sharded-state",
     "ddp": f"--ddp-backend pytorch_ddp --optimizer adamw_8bit {COMMON}",
 }
+REPLICATING = {
+    "pytorch_ddp": f"--ddp-backend pytorch_ddp {COMMON}",
+    "legacy_ddp": f"--ddp-backend legacy_ddp {COMMON}",
+    "zero": f"--ddp-backend legacy_ddp --zero-sharding os {COMMON}",
+}
 # Either way, an update takes the same two batches.
 TWO = "--batch-size 2 --required-batch-size-multiple 1 --distributed-backend gloo"
 ONE = "--batch-size 2 --required-batch-size-multiple 1 --update-freq 2"
@@ -80,9 +85,21 @@ def legacy_ddp_runs(data, folder):
     )
 
 
+def replicating_runs(data, folder):
+    """Each backend goes on from one rank's checkpoint, under three placements, and trains with the RMS-scaled rule."""
+    for name, flags in REPLICATING.items():
+        for placement in ("device", "swap", "disk"):
+            options = f"--optimizer adamw_8bit --placement {placement}"
+            options += f" --offload-dir {folder} --cpu-threads 1" * (placement == "disk")
+            train(data, folder / name / placement, f"{flags} {TWO} {options}", resume_from=folder / "ddp for two")
+        train(data, folder / name / "scaled", f"{flags} {TWO} --optimizer adamw_scale")
+
+
 def two_ranks(data, folder):
     legacy_ddp_runs(data, folder)
+    train(data, folder / "two/zero", f"{REPLICATING['zero']} {TWO} --optimizer adamw_8bit")
     with fairscale_on_cpu():
+        replicating_runs(data, folder)
         for name, flags in RUNS.items():
             train_and_resume(data, folder / "two" / name, f"{flags} {TWO}")
         train(data, folder / "one to two", f"{SHARDED} {TWO}", resume_from=folder / "for two")
@@ -98,11 +115,15 @@ def runs(data, tmp_path_factory):
         for name in ("gathered", "shards int8"):
             train_and_resume(data, folder / "one" / name, f"{RUNS[name]} {ONE}")
         train(data, folder / "one/ddp", f"{RUNS['ddp']} {ONE}")
+        train(data, folder / "one/scaled", f"{COMMON} {ONE} --optimizer adamw_scale")
+        copy_for_other_ranks(folder / "one/ddp", folder / "ddp for two", batches_done=2)
         losses = {"one": recipe_losses("--text", data / "text.en")}
         copy_for_other_ranks(folder / "one/gathered", folder / "for two", batches_done=2)
         losses["two"] = on_ranks(2, two_ranks, data, folder, join_group=False)[0]
         copy_for_other_ranks(folder / "two/gathered", folder / "for one", batches_done=4)
         train(data, folder / "two to one", f"{SHARDED} {ONE}", resume_from=folder / "for one")
+        copy_for_other_ranks(folder / "two/zero", folder / "zero for one", batches_done=4)
+        train(data, folder / "zero to one", f"{RUNS['ddp']} {ONE}", resume_from=folder / "zero for one")
         one_more = f"--max-update 5 --restore-file {folder}/stock/checkpoint_last.pt"
         train(data, folder / "from stock", f"{SHARDED} {ONE} --state int8 {one_more}")
     return folder, losses
@@ -145,6 +166,9 @@ def test_each_ranks_file_holds_int8_state_and_resumes_exactly(runs, ranks, rank)
         ("two/ddp", "one/ddp", "one/ddp", 0.02),
         ("one to two", "one/gathered", "one/gathered", 0.02),
         ("two to one", "two/gathered", "two/gathered", 0.02),
+        ("zero to one", "two/zero", "two/zero", 0.02),
+        *((f"{name}/device", "one/ddp", "one/ddp", 0.02) for name in REPLICATING),
+        *((f"{name}/scaled", "one/scaled", "one/scaled", 0.02) for name in REPLICATING),
         ("two/gathered int8", "two/gathered", "two/gathered", 0.05),
         ("two/gathered int8/resumed", "two/gathered int8", "two/gathered int8", 0.05),
     ],
@@ -153,6 +177,14 @@ def test_a_run_takes_the_steps_of_its_reference(runs, run, reference, start, mos
     folder = runs[0]
     error = relative_error(*(progress(folder / each, folder / start) for each in (run, reference)))
     assert error < most
+
+
+@pytest.mark.parametrize("placement", ["swap", "disk"])
+@pytest.mark.parametrize("name", REPLICATING)
+def test_a_placement_changes_no_bit_under_a_backend_that_replicates_the_model(runs, name, placement):
+    placed, plain = (outcome(runs[0] / name / each) for each in (placement, "device"))
+    assert_same([placed["model"], placed["state"]], [plain["model"], plain["state"]])
+    assert {FORMATS_BY_ID[entry["format"]].name for entry in placed["state"].values()} == {"fp32", "int8"}
 
 
 def test_gathered_state_goes_to_the_stock_adam_and_back(runs):
