@@ -74,10 +74,12 @@ $(VENV)/.has-fairseq-itself: | $(VENV)/.has-test
 	$(PIP) --no-deps fairseq fairscale
 	touch $@
 
-# In a folder of its own, which one test puts in front of the current version.
+# In a folder of its own, which one test puts in front of the current version. The Trainer imports datasets, which TRL
+# brings, and the current one needs a newer huggingface_hub.
 $(VENV)/.has-transformers-4: | $(VENV)/.has-torch
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(VENV)/transformers-4 \
-		transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1 requests urllib3 charset-normalizer certifi
+		transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1 requests urllib3 charset-normalizer certifi \
+		datasets==4.0.0
 	touch $@
 
 # The oldest that pyproject.toml allows. One test puts them in front, together with transformers 4.

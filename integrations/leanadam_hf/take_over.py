@@ -35,7 +35,7 @@ def choose_stand_in(name: str, args: Any, model: Any, forced: dict[str, Any]) ->
     )
     chosen, keywords = choose(config, args, model, forced, for_bitsandbytes.STAND_INS[BITSANDBYTES[name]])
     # As the stock Trainer does, to no effect under DeepSpeed, which steps flat copies of the parameters.
-    if "8bit" in name and "state_overrides" not in keywords and not under_deepspeed.config_of(args):
+    if "8bit" in name and not under_deepspeed.config_of(args):
         for module in () if model is None else embeddings(model):
             GlobalOptimManager.get_instance().register_module_override(module, "weight", {"optim_bits": 32})
     return chosen, keywords

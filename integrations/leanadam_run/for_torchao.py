@@ -107,16 +107,18 @@ class _AdamW(_Adam, leanadam.AdamW):
 
 
 _ADAMS = (Adam8bit, Adam4bit, AdamFp8, AdamW8bit, AdamW4bit, AdamWFp8, _AdamW)
+_OFFLOADABLE = (torch.optim.Adam, torch.optim.AdamW, *_ADAMS)
 
 
 class CPUOffloadOptimizer(_Base):
     """`placement="cpu"`, around torch's or torchao's Adam and AdamW. Around any other class it is torchao's own."""
 
-    def __new__(cls, params: Any = None, optimizer_class: Any = torch.optim.AdamW, **keywords: Any) -> Any:
-        if optimizer_class in (torch.optim.Adam, torch.optim.AdamW, *_ADAMS):
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        inner = arguments[1] if arguments[1:] else keywords.get("optimizer_class", torch.optim.AdamW)
+        if cls is not CPUOffloadOptimizer or inner in _OFFLOADABLE:
             return super().__new__(cls)
-        say_left_alone(f"CPUOffloadOptimizer around {getattr(optimizer_class, '__name__', optimizer_class)}", "torchao")
-        return cls._stock(params, optimizer_class, **keywords)
+        say_left_alone(f"CPUOffloadOptimizer around {getattr(inner, '__name__', inner)}", "torchao")
+        return cls._stock(*arguments, **keywords)
 
     def __init__(
         self,
@@ -127,6 +129,11 @@ class CPUOffloadOptimizer(_Base):
         minimal_size: int = 4096,
         **kwargs: Any,
     ) -> None:
+        if optimizer_class not in _OFFLOADABLE:
+            raise ValueError(
+                f"leanadam can't stand in for {type(self).__name__} around {optimizer_class}: use torchao's "
+                "CPUOffloadOptimizer itself, and not a subclass, or start the script without `leanadam run`."
+            )
         self._has_tensor_rates = optimizer_class in _ADAMS
         is_adamw = issubclass(optimizer_class, torch.optim.AdamW | leanadam.AdamW)
         options: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import re
@@ -18,6 +19,7 @@ _NOTHING = (
     "of HF's names for them, such as --optim paged_adamw_8bit. It can't reach a Python that starts with -I, -E or -S, "
     "or after PYTHONPATH has been replaced."
 )
+_NO_BITSANDBYTES = " A script that imports bitsandbytes itself still needs it: pip install bitsandbytes"
 
 
 def launch(command: list[str], options: dict[str, Any]) -> NoReturn:
@@ -35,7 +37,7 @@ def launch(command: list[str], options: dict[str, Any]) -> NoReturn:
             _say(f"can't run {command[0]}: {error.strerror}.{_hint(command[0])}")
             sys.exit(126)
         if not mark.exists() and not environment.is_under_run():  # an outer launcher speaks for the whole tree
-            _say(_NOTHING)
+            _say(_NOTHING if importlib.util.find_spec("bitsandbytes") else _NOTHING + _NO_BITSANDBYTES)
     process.end_with(status)
 
 

@@ -49,7 +49,8 @@ class StandIn:
         if ours is None or not issubclass(ours, StandIn):
             return
         added = [base for base in cls.__mro__ if base not in ours.__mro__]
-        if (set(dir(ours._stock)) - set(dir(ours))) & {name for base in added for name in _names_in(base)}:
+        theirs_alone = set(dir(ours._stock)) - {*dir(ours), "param_groups"}
+        if theirs_alone & {name for base in added for name in _names_in(base)}:
             for base in (base for base in added if ours in base.__bases__):
                 base.__bases__ = tuple(ours._stock if each is ours else each for each in base.__bases__)
 

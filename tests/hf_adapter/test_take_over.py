@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-import transformers
+import transformers.trainer  # before any test hides torchao, which transformers 4 imports if it is installed
 
 import leanadam
 import leanadam_hf

@@ -258,3 +258,30 @@ def test_cpu_offload_around_another_class_stays_torchaos(under_run, caplog):
         optimizer = torchao.optim.CPUOffloadOptimizer(make_params(), torch.optim.SGD, lr=0.1)
     assert type(optimizer).__module__ == "torchao.optim.cpu_offload"
     assert said(caplog) == ["leanadam can't stand in for CPUOffloadOptimizer around SGD, so torchao runs it."]
+
+
+def test_a_subclass_of_cpu_offload_keeps_its_own_arguments(under_run):
+    under_run()
+
+    class Offloaded(torchao.optim.CPUOffloadOptimizer):
+        def __init__(self, params, lr, inner=torch.optim.AdamW):
+            super().__init__(params, inner, lr=lr)
+            self.rates = {group["lr"] for group in self.param_groups}
+
+    optimizer = Offloaded(make_params(), 0.5)
+    assert (isinstance(optimizer, leanadam.Optimizer), optimizer.rates) == (True, {0.5})
+    with pytest.raises(ValueError, match=r"Offloaded around .*SGD"):
+        Offloaded(make_params(), 0.5, torch.optim.SGD)
+
+
+@pytest.mark.parametrize(
+    ("library", "name"), [(bnb, "AdamW8bit"), (torchao, "AdamW4bit"), (torchao, "CPUOffloadOptimizer")]
+)
+def test_lightnings_wrapper_which_subclasses_at_run_time_steps_ours(under_run, library, name):
+    from lightning.fabric import Fabric
+
+    under_run()
+    plain, wrapped = (getattr(library.optim, name)(make_params(), lr=0.01) for _ in range(2))
+    wrapped = Fabric(accelerator="cpu").setup_optimizers(wrapped)
+    assert isinstance(wrapped, leanadam.Optimizer)
+    assert_same(snapshot(train(wrapped, 2)), snapshot(train(plain, 2)))

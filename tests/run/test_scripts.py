@@ -11,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from leanadam import cli
 from support.launches import launch
 from support.training import relative_error
 
@@ -71,12 +72,21 @@ def test_a_trl_script_resumes_what_bitsandbytes_began(tmp_path, run_stock, in_4_
     flags += " --learning_rate 1e-3 --max_steps 12 --save_steps 6 --use_cpu --report_to none --disable_tqdm true"
     command = [SCRIPTS / "sft.py", *flags.split(), "--output_dir"]
     run_stock(*command, tmp_path / "theirs")
-    result = launch("python", *command, tmp_path / "ours", "--resume_from_checkpoint", tmp_path / "theirs/checkpoint-6")
+    resume = ("--resume_from_checkpoint", tmp_path / "theirs/checkpoint-6")
+    run_stock(*command, tmp_path / "theirs", *resume)  # a resume has PEFT cast QLoRA's bf16 adapters to fp32
+    result = launch("--placement", "swap", "python", *command, tmp_path / "ours", *resume)
     (line,) = our_lines(result)
     assert line.startswith("leanadam runs PagedAdamW8bit: state int8")
+    assert "placement swap" in line
     assert ("Linear4bit" in result.stdout) == in_4_bits
-    print(line, d := distance(tmp_path, "adapter_model.safetensors", "optimizer.pt"))
-    assert d < 0.05
+    assert distance(tmp_path, "adapter_model.safetensors", "optimizer.pt") < 0.05  # with the moments lost, it is 0.48
+
+    back = tmp_path / "back/checkpoint-12"
+    back.parent.mkdir()
+    cli.main(["convert", str(tmp_path / "ours/checkpoint-12"), "--to", "bitsandbytes", "-o", f"{back}/"])
+    run_stock(*command, back.parent, "--resume_from_checkpoint", back, "--max_steps", 13)
+    saved = torch.load(back.with_name("checkpoint-13") / "optimizer.pt")["state"][0]
+    assert (saved["step"], saved["__bnb_optimizer_quant_state__"]["state1"].dtype) == (13, torch.uint8)
 
 
 def test_a_diffusers_style_script_resumes_what_bitsandbytes_began(tmp_path, run_stock):
@@ -86,24 +96,27 @@ def test_a_diffusers_style_script_resumes_what_bitsandbytes_began(tmp_path, run_
     result = launch("accelerate", "launch", "--cpu", *command, tmp_path / "ours", *resume, HF_HOME=str(tmp_path))
     (line,) = our_lines(result)
     assert line.startswith("leanadam runs AdamW8bit: state int8")
-    print(line, d := distance(tmp_path, "model.safetensors", "optimizer.bin"))
-    assert d < 0.05
+    assert distance(tmp_path, "model.safetensors", "optimizer.bin") < 0.05
 
 
-TORCHRUN = "torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+def assert_each_child_has(state, workers, result):
+    for who in ("spawn", "itself", "fork"):
+        assert result.stdout.count(f"{who} has {state}") == workers
+    assert "no optimizer" not in result.stderr
 
 
+def test_a_shell_scripts_module_and_its_spawned_and_forked_children_are_taken_over():
+    assert_each_child_has("int8", 1, launch("sh", "-c", "PYTHONPATH=.:$PYTHONPATH python -m children", cwd=SCRIPTS))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("line", "workers"),
+    ("launcher", "workers"),
     [
-        (f"{TORCHRUN} -m children", 1),
-        pytest.param(f"{TORCHRUN} --nproc-per-node 2 children.py", 2, marks=pytest.mark.full),
-        pytest.param("deepspeed --num_accelerators 1 --master_addr 127.0.0.1 children.py", 1, marks=pytest.mark.full),
-        pytest.param("PYTHONPATH=.:$PYTHONPATH python -m children", 1, marks=pytest.mark.full),
+        ("torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --nproc-per-node 2", 2),
+        ("deepspeed --num_accelerators 1 --master_addr 127.0.0.1", 1),
     ],
 )
-def test_options_reach_every_process_through_a_shell_and_a_launcher(line, workers):
-    result = launch("--state", "int4", "sh", "-c", f"cd {SCRIPTS} && {line}", DS_ACCELERATOR="cpu")
-    for who in ("spawn", "itself", "fork"):
-        assert result.stdout.count(f"{who} has int4") == workers
-    assert "no optimizer" not in result.stderr
+def test_options_reach_the_workers_of_a_launcher_and_their_children(launcher, workers):
+    result = launch("--state", "int4", *launcher.split(), SCRIPTS / "children.py", DS_ACCELERATOR="cpu")
+    assert_each_child_has("int4", workers, result)

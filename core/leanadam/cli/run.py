@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from leanadam.config import AdamWConfig
 from leanadam.options.table import OPTIONS
@@ -17,9 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # argparse would also try to complete the command's own flags
     parser.usage = "leanadam run [OPTION ...] COMMAND ..."
     parser.epilog = "Options come before the command, and override what the script asks for."
+    hints = get_type_hints(AdamWConfig)
     for option in _OPTIONS:
         flags = dict.fromkeys([f"--{option.name.replace('_', '-')}", f"--{option.name}"])
-        kind: dict[str, Any] = {"action": "store_true"} if option.default is False else {"metavar": "VALUE"}
+        hint = hints[option.name]
+        values = "|".join(get_args(hint)) if get_origin(hint) is Literal else "VALUE"
+        kind: dict[str, Any] = {"action": "store_true"} if hint is bool else {"metavar": values}
         parser.add_argument(*flags, default=argparse.SUPPRESS, help=option.help.replace("%", "%%"), **kind)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
 
