@@ -18,7 +18,10 @@ def taken_over(options: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords for an optimizer that is about to be built: the script's, and over them the command line's."""
     environment.report_take_over()
     _show_warnings()
-    return {"announce": True, **options, **environment.options()}
+    keywords = {"announce": True, **options, **environment.options()}
+    if options.get("state_overrides"):  # HF's adapter has matched the command line's names to the model's parameters
+        keywords["state_overrides"] = options["state_overrides"]
+    return keywords
 
 
 @functools.cache  # some trainers build an optimizer for each parameter

@@ -104,6 +104,10 @@ def test_optim_args_count_and_the_command_line_overrides_them(tmp_path, monkeypa
     with pytest.raises(ValueError, match="conflicts with state='int4'"):
         build("adamw_fp8", None)
 
+    variables = environment.for_command({"state_overrides": {"c_attn": "bf16"}}, tmp_path / "mark")
+    monkeypatch.setenv(environment.VARIABLE, variables[environment.VARIABLE])
+    assert matrix_and_embedding(build("paged_adamw_8bit", None)) == ("bf16", "fp32")
+
 
 def test_a_worker_that_has_not_taken_over_refuses_the_name_and_gives_the_remedy(tmp_path):
     leanadam_hf.register(take_over=True)

@@ -145,6 +145,8 @@ def test_options_are_read_as_people_type_them_and_stop_at_the_command(monkeypatc
     command = ["python", "x.py", "--s", "1", "--state", "q", "--", "-h"]
     cli.main(["run", "--placement=DISK", "--offload_dir", "nvme", "--buffer-bytes", "64MiB", "--", *command])
     assert launched == [command, {"placement": "disk", "offload_dir": str(tmp_path / "nvme"), "buffer_bytes": 2**26}]
+    cli.main(["run", "--state-overrides", "lm_head:fp32", "--monitor", "true"])
+    assert json.loads(json.dumps(launched[2:])) == [["true"], {"state_overrides": {"lm_head": "fp32"}, "monitor": True}]
 
 
 def test_the_users_own_sitecustomize_and_pythonpath_still_count(tmp_path):
