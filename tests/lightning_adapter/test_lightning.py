@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 
 import lightning
 import pytest
@@ -185,7 +186,8 @@ def test_manual_optimisation_with_two_optimizers_equals_a_plain_loop(tmp_path):
     half, whole = make_trainer(max_epochs=1), make_trainer(callbacks=[SwapScheduler(0.5)])
     half.fit(TwoOptimizers(), batches())
     half.save_checkpoint(tmp_path / "half.ckpt")
-    whole.fit(TwoOptimizers(), batches(), ckpt_path=tmp_path / "half.ckpt", weights_only=True)
+    safely = {"weights_only": True} if "weights_only" in inspect.signature(whole.fit).parameters else {}  # not in 2.4
+    whole.fit(TwoOptimizers(), batches(), ckpt_path=tmp_path / "half.ckpt", **safely)
     for trained, choice in zip(whole.optimizers, (leanadam.AdamWSwapConfig(state="int8"), "adamw_4bit"), strict=True):
         network = make_network()
         optimizer = configure_optimizers(network, choice)["optimizer"]
