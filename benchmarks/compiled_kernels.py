@@ -20,13 +20,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from benchmarks.results import report
-from leanadam.backends.triton import norms, scalars
+from leanadam.backends.triton import factor_sums, norms, scalars
 from leanadam.backends.triton.families import Family, kernel_of
 from leanadam.backends.triton.formats.lossless.launch import MEASURE_OLD_PAGES
 from leanadam.backends.triton.kernels import Kernel
 from leanadam.backends.triton.tiles import IN_THREAD
-from leanadam.formats import FORMATS
+from leanadam.formats import FORMATS, states_for
+from leanadam.formats.buffers import Buffers, Factored
 from leanadam.formats.coding import Coding
+from leanadam.formats.factor_sums import PATCH_COLUMNS, PATCH_ROWS
 from leanadam.rules import RULES
 from leanadam.weights import WEIGHT_MODES
 
@@ -37,7 +39,12 @@ TARGETS = {
 }
 
 _POINTERS = {"scalars": "*fp32", "totals": "*fp32", "sums": "*fp32", "numbers": "*fp64", "skipped": "*i32"}
+_POINTERS |= {"roots": "*fp32", "parts": "*fp32"}
 """The types of the kernels' arguments that don't point to int64."""
+
+
+def _buffers(rule: str) -> Buffers:
+    return (Factored(),) if rule == "adam_factored" else RULES[rule].buffers
 
 
 class Step(NamedTuple):
@@ -54,8 +61,9 @@ class Step(NamedTuple):
 
     @property
     def family(self) -> Family:
-        rule, state, mode = RULES[self.rule], FORMATS[self.state], WEIGHT_MODES[self.weights].serving(self.dtype)
-        buffers = tuple(buffer for buffer in rule.buffers if self.every_buffer or buffer.option is None)
+        rule, mode = RULES[self.rule], WEIGHT_MODES[self.weights].serving(self.dtype)
+        buffers = tuple(buffer for buffer in _buffers(self.rule) if self.every_buffer or buffer.option is None)
+        state = states_for(buffers[0])[self.state]
         return Family(rule, Coding(state, mode, state.block_size(self.block_size), buffers), self.dtype, self.dtype)
 
     def __str__(self) -> str:
@@ -72,6 +80,9 @@ BUDGETS = {
 }
 """On sm_90: instructions for an element, and registers. An H100 issues about 112 while it moves int8's 10 bytes."""
 
+FACTORED = [Step("int4", dtype, rule="adam_factored") for dtype in (torch.bfloat16, torch.float32)]
+"""With the sums that come before it, each must take no more instructions than int8's step."""
+
 _WEIGHTS = [
     *((torch.bfloat16, name) for name in WEIGHT_MODES),
     *((torch.float16, name) for name in ("nearest", "stochastic", "kahan")),
@@ -81,15 +92,15 @@ _WEIGHTS = [
 
 def steps(target: str, extent: str) -> list[Step]:
     """A sample has each format and each kind of weight once, and the hardest cases."""
-    chosen = [*BUDGETS] if target == "sm_90" else [Step("int8"), Step("int4"), Step("int8", rule="lion")]
+    chosen = [*BUDGETS, *FACTORED] if target == "sm_90" else [Step("int8"), Step("int4"), Step("int8", rule="lion")]
     chosen += [Step("lossless_bf16")] * (target == "gfx942")
     if extent != "few":
         chosen += (Step(state, *weights) for state, weights in zip(itertools.cycle(FORMATS), _WEIGHTS))
         chosen += (Step("int4", torch.float32, "nearest", aligned, True, 2048) for aligned in (True, False))
-        chosen.append(Step("int8", rule="lion"))
+        chosen += Step("int8", rule="lion"), FACTORED[0], FACTORED[0]._replace(aligned=False)
     if extent == "every":
         for rule in (rule for rule in RULES.values() if rule.name == rule.kernel):
-            states = [name for name, state in FORMATS.items() if type(rule.buffers[0]) in state.ids]
+            states = states_for(_buffers(rule.name)[0])
             choices = itertools.product(states, _WEIGHTS, (True, False), (True, False))
             chosen += (
                 Step(state, *weights, aligned, buffers, rule=rule.name) for state, weights, aligned, buffers in choices
@@ -102,6 +113,7 @@ def other_kernels() -> Iterator[tuple[str, Kernel]]:
     yield "lengths of chunks", MEASURE_OLD_PAGES
     yield "sums", norms.SUM_PARTS[torch.bfloat16]
     yield "totals", norms.ADD_UP
+    yield "sums of factors", factor_sums.kernel_of(torch.bfloat16, True)
     yield "scalars", scalars.kernel_of(RULES["rms_scaled"])
 
 
@@ -149,9 +161,21 @@ def instructions_for_a_tile(sass: str) -> int:
 
     That way leaves out the branches for L2 decay and for a block whose values don't fit its grid.
     """
-    code = re.findall(r"(?m)^\s+/\*\w{4,}\*/\s+(.*?)\s*;", sass)
+    code = _instructions(sass)
     stores = [place for place, text in enumerate(code) if "STG" in text]
     return sum(_distance(code, start, stop) for start, stop in itertools.pairwise([stores[-1], *stores]))
+
+
+def instructions_for_sums(dtype: torch.dtype) -> float:
+    """For an element, on sm_90, round the loop over patches that have no outlier. Adding up the parts takes under 1."""
+    _, sass = examine(factor_sums.kernel_of(dtype, True), TARGETS["sm_90"])
+    code = _instructions(sass)
+    load = next(place for place, text in enumerate(code) if re.search(r"LDG\S*\.128", text))
+    return _distance(code, load, load) / (PATCH_ROWS * PATCH_COLUMNS / 32)
+
+
+def _instructions(sass: str) -> list[str]:
+    return re.findall(r"(?m)^\s+/\*\w{4,}\*/\s+(.*?)\s*;", sass)
 
 
 def _distance(code: Sequence[str], start: int, stop: int) -> int:
@@ -170,7 +194,9 @@ def _distance(code: Sequence[str], start: int, stop: int) -> int:
 
 def _wide_accesses(step: Step) -> tuple[int, int]:
     """The 128-bit loads and stores that a thread needs for the widest of its tensors."""
-    own = [spec.width * spec.dtype.itemsize for spec in step.family.coding.specs if not spec.per_block]
+    own = [
+        spec.width * spec.dtype.itemsize for spec in step.family.coding.specs if not (spec.per_block or spec.is_shared)
+    ]
     stored, widest = [step.dtype.itemsize, *own], max(step.dtype.itemsize, *own)
     each = IN_THREAD.value * widest // 16 * step.aligned
     return [*stored, step.dtype.itemsize].count(widest) * each, stored.count(widest) * each
@@ -178,14 +204,18 @@ def _wide_accesses(step: Step) -> tuple[int, int]:
 
 def rows_for(name: str, extent: str) -> Iterator[tuple[dict[str, Any], bool]]:
     """With whether each is at fault."""
-    target = TARGETS[name]
+    target, counts = TARGETS[name], dict[Step, float]()
     for step in steps(name, extent):
         row, code = examine(kernel_of(step.family, step.aligned, target.warp_size), target)
         loads, stores = _wide_accesses(step)
         is_faulty = row["spilled"] or row["fp64"] or row["wide loads"] < loads or row["wide stores"] < stores
         if name == "sm_90" and step in BUDGETS:
-            row["instructions an element"] = instructions_for_a_tile(code) / IN_THREAD.value
+            row["instructions an element"] = counts[step] = instructions_for_a_tile(code) / IN_THREAD.value
             is_faulty |= row["instructions an element"] > BUDGETS[step][0] or row["registers"] > BUDGETS[step][1]
+        if name == "sm_90" and step in FACTORED:
+            row["of them for sums"] = instructions_for_sums(step.dtype)
+            row["instructions an element"] = instructions_for_a_tile(code) / IN_THREAD.value + row["of them for sums"]
+            is_faulty |= row["instructions an element"] > counts[Step("int8", step.dtype)]
         yield {"kernel": str(step), "target": name, **row}, is_faulty
     for label, kernel in other_kernels():
         row, _ = examine(kernel, target)

@@ -31,11 +31,11 @@ using Formats = List<Format<1, Fp32<AdamPair>, Fp32<Positive>>,                /
                      Format<9, LosslessPair<false>, LosslessPositive<false>>,  //
                      Format<10, Fp32<Signed>>,                                 //
                      Format<12, Bf16<Signed>>,                                 //
-                     Format<13, Int8Signed>, //
-Format<18, FactoredFloats<Fp32<Signed>>>, //
-Format<19, FactoredFloats<Bf16<Signed>>>, //
-Format<20, FactoredIntegers<8>>, //
-Format<21, FactoredIntegers<4>>>;
+                     Format<13, Int8Signed>,                                   //
+                     Format<18, FactoredFloats<Fp32<Signed>>>,                 //
+                     Format<19, FactoredFloats<Bf16<Signed>>>,                 //
+                     Format<20, FactoredIntegers<8>>,                          //
+                     Format<21, FactoredIntegers<4>>>;
 
 constexpr Steppers kSteppers(Rules{}, Formats{});
 
@@ -55,7 +55,7 @@ constexpr Kernel LEANADAM_KERNEL{kSteppers.items,
                                  sizeof kModes / sizeof *kModes,
                                  {sum_squares<F32>, sum_squares<BF16>, sum_squares<F16>},
                                  {sum_band<F32>, sum_band<BF16>, sum_band<F16>},
-total_of,
-page_is_whole};
+                                 total_of,
+                                 page_is_whole};
 
 }  // namespace leanadam

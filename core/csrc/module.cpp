@@ -24,13 +24,14 @@ Owned instruction_sets(PyObject*) {
 Owned step(PyObject* arguments) {
   const char *isa, *rule;
   Threads threads;
-  PyObject *tensor_class, *descriptions, *works, *values, *counts, *factors;
+  PyObject *tensor_class, *descriptions, *works, *values, *counts, *roots;
   checked(PyArg_ParseTuple(arguments, "(sipO)sSO!OOO", &isa, &threads.count, &threads.in_forked_process, &tensor_class,
-                           &rule, &descriptions, &PyList_Type, &works, &values, &counts, &factors));
+                           &rule, &descriptions, &PyList_Type, &works, &values, &counts, &roots));
   const Kernel& kernel = kernel_for(isa);
   const TensorReader open(tensor_class);
   NewPages new_pages;
-  const JobReader reader{kernel, open, rule, open(values, "the scalars"), open(counts, "the counts"), {open, factors}, new_pages};
+  const JobReader reader{kernel,           open,     rule, open(values, "the scalars"), open(counts, "the counts"),
+                         {open, roots, 2}, new_pages};
 
   std::vector<Job> jobs(PyList_Size(works));
   require(size_t(PyBytes_Size(descriptions)) == jobs.size() * sizeof(Description), "the works", "wrong number");
@@ -75,7 +76,7 @@ Owned sum_factors(PyObject* arguments) {
                            &descriptions, &PyList_Type, &grads, &gains, &sums));
   const Kernel& kernel = kernel_for(isa);
   const TensorReader open(tensor_class);
-  const FactorsReader targets(open, sums);
+  const FactorsReader targets(open, sums, 1);
   const Tensor all_gains = open(gains, "the gains");
   const size_t count = PyList_Size(grads);
   require(size_t(PyBytes_Size(descriptions)) == count * sizeof(SumsDescription), "the gradients", "wrong number");
@@ -95,7 +96,7 @@ Owned sum_factors(PyObject* arguments) {
 PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_VARARGS, "Those that can run here, best first."},
     {"step", translating_errors<step>, METH_VARARGS,
-     "step(context, rule, descriptions, works, values, counts, factors): in place. Returns each list's new pages.\n"
+     "step(context, rule, descriptions, works, values, counts, roots): in place. Returns each list's new pages.\n"
      "A context is (isa, threads, in_forked_process, tensor_class)."},
     {"sum_squares", translating_errors<sums_of_squares>, METH_VARARGS,
      "sum_squares(context, tensors, finite_only): the bytes of an fp64 sum and count for each tensor."},

@@ -9,15 +9,17 @@
 
 namespace leanadam {
 
-// As `Factors` in backends/base.py.
+// As `Factors` in backends/base.py. The values are the first of `planes` vectors of one length.
 struct FactorsReader {
   Tensor values{}, places{};
 
-  FactorsReader(const TensorReader& open, PyObject* factors) {
+  FactorsReader(const TensorReader& open, PyObject* factors, int planes) {
     if (factors == Py_None) return;
     require(PyTuple_Check(factors) && PyTuple_Size(factors) == 2, "the factors", "not a pair of tensors");
-    values = open(PyTuple_GetItem(factors, 0), "the factors"), places = open(PyTuple_GetItem(factors, 1), "the factors");
+    values = open(PyTuple_GetItem(factors, 0), "the factors"),
+    places = open(PyTuple_GetItem(factors, 1), "the factors");
     require(values.dtype == Dtype::F32 && places.dtype == Dtype::I64, "the factors", "wrong dtype");
+    values.size /= planes;
   }
 
   Factors read(int64_t row, const Window& window) const {
@@ -51,7 +53,8 @@ inline void add_reductions(std::vector<Reduction>& all, const SumsDescription& d
   const Factors own = sums.read(row, {matrices, height, width, 0, 0});
   for (int64_t i = 0; i < matrices; ++i) {
     const void* first = (const char*)grad.data + i * height * width * bytes_of(grad.dtype);
-    const Band whole{first, height, width, ((const float*)gains.data)[row], own.rows + i * height, own.columns + i * width};
+    const Band whole{
+        first, height, width, ((const float*)gains.data)[row], own.rows + i * height, own.columns + i * width};
     all.push_back({whole, grad.dtype, own.totals + i});
   }
 }

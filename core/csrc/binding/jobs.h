@@ -101,7 +101,7 @@ struct JobReader {
 
   void read_factors(Job& job, const Description& work) const {
     const Window& window = job.window = work.window;
-    job.factors = factors.read(work.row, window);
+    job.roots = factors.read(work.row, window), job.inverse_columns = job.roots.columns + factors.values.size;
     const bool fits = window.row >= 0 && job.size / job.columns <= window.matrices * window.height - window.row &&
                       window.column >= 0 && job.columns <= window.width - window.column;
     require(fits, "a tile", "it lies outside its factors");
@@ -109,12 +109,18 @@ struct JobReader {
 
   static int64_t count_of(const Job& job, Per per) {
     switch (per) {
-      case Per::TwoColumns: return job.size / job.columns * ceil_div(job.columns, 2);
-      case Per::Block: return job.blocks;
-      case Per::Row: return job.window.matrices * job.window.height;
-      case Per::Column: return job.window.matrices * job.window.width;
-      case Per::Matrix: return job.window.matrices;
-      default: return job.size;
+      case Per::TwoColumns:
+        return job.size / job.columns * ceil_div(job.columns, 2);
+      case Per::Block:
+        return job.blocks;
+      case Per::Row:
+        return job.window.matrices * job.window.height;
+      case Per::Column:
+        return job.window.matrices * job.window.width;
+      case Per::Matrix:
+        return job.window.matrices;
+      default:
+        return job.size;
     }
   }
 

@@ -25,17 +25,21 @@ struct Patch {
   Ints squares[kPatchRows][kPatchVectors], columns[kPatchVectors];
 
   // Zeros fill what lies past the matrix.
-  template <class Type>
+  template <class Type, bool kIsWhole>
   INLINE void read(const Band& band, int64_t row, int64_t column) {
     const auto* first = (const typename Type::Element*)band.grad + row * band.columns + column;
-    const int64_t stride = band.columns, height = band.rows - row, width = least<int64_t>(stride - column, kPatchColumns);
+    const int64_t stride = band.columns, height = band.rows - row,
+                  width = least<int64_t>(stride - column, kPatchColumns);
     const float gain = band.gain;
+    // The next patches' rows are fetched in the order of memory.
+    const uintptr_t upcoming = uintptr_t(first) + (kPatchRows * (stride + column) - column) * sizeof *first;
     for_each_vector(Vectors{0, width}, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      for (size_t byte = 0; byte < kPatchRows * kLanes * sizeof *first; byte += 64)
+        __builtin_prefetch((const void*)(upcoming + kPatchRows * i * sizeof *first + byte), 0, 2);
       Ints own[kPatchRows];
       UNROLL(8)
       for (int k = 0; k < kPatchRows; ++k) {
-        __builtin_prefetch((const void*)(uintptr_t(first) + ((k + kPatchRows) * stride + i) * sizeof *first), 0, 2);
-        const Floats scaled = k < height ? Type::read(first + k * stride + i, lanes) * gain : Floats{};
+        const Floats scaled = kIsWhole || k < height ? Type::read(first + k * stride + i, lanes) * gain : Floats{};
         squares[k][i / kLanes] = own[k] = to_bits(scaled * scaled);
       }
       columns[i / kLanes] = in_pairs(own);
@@ -83,7 +87,8 @@ void sum_band(const Band& band) {
   for (int64_t row = 0; row < band.rows; row += kPatchRows) {
     float row_sums[kPatchRows + kLanes]{};
     for (int64_t column = 0; column < band.columns; column += kPatchColumns) {
-      patch.read<Type>(band, row, column);
+      row + kPatchRows <= band.rows ? patch.read<Type, true>(band, row, column)
+                                    : patch.read<Type, false>(band, row, column);
       if (!patch.is_usual()) patch.limit_outliers();
       patch.add_rows(row_sums);
       float* const sums = band.column_sums + column;

@@ -18,13 +18,13 @@ class RowFactors {
 
   INLINE void enter(int64_t start, int64_t column) {
     const int64_t place = job.window.row + row, matrix = job.window.matrices > 1 ? place / job.window.height : 0;
-    share = job.factors.rows[place] / greatest(job.factors.totals[matrix], 0x1p-126f);
+    share = job.roots.rows[place] / greatest(job.roots.totals[matrix], 0x1p-126f);
     columns = matrix * job.window.width + job.window.column + column - start;
     stop = start + job.columns - column;
   }
 
  public:
-  float share = 0;      // of the row, in its matrix's total
+  float share = 0;      // the root of the row's factor, over that of its matrix's total
   int64_t columns = 0;  // plus an element's place in the strip, the place of its column's factor
 
   INLINE RowFactors(const Job& job, const Strip& strip) : job(job), row(strip.row) { enter(0, strip.column); }
@@ -47,7 +47,7 @@ struct FactoredFloats : Momentum {
 
   INLINE void update(const Strip& strip, const auto rule) {
     const RowFactors row(job, strip);
-    const float share = row.share, *const columns = job.factors.columns + row.columns;
+    const float share = row.share, *const columns = job.roots.columns + row.columns;
     Momentum::update(strip, [=](int64_t i, Signed exp_avg, auto lanes) INLINE_LAMBDA {
       return Signed{rule(i, Factored{exp_avg.value, share * load(columns + i, lanes)}, lanes).exp_avg};
     });
@@ -77,7 +77,7 @@ class FactoredIntegers {
                                             kRowFactors,
                                             kColumnFactors,
                                             kTotals};
-  static constexpr int kStripSize = 1024;
+  static constexpr int kStripSize = kLargestBlock;
 
   // Shifted down by 8, the words of `noise` are `kUnit - 1` less the 24 random bits.
   FactoredIntegers(const Job& job, void* const* tensors)
@@ -117,20 +117,22 @@ class FactoredIntegers {
     const auto rule = shared_rule;  // in registers, where no store can reach it
     const uint8_t* own_codes = codes;
     const uint16_t* own_steps = steps;
-    const float *new_columns = job.factors.columns, *old_columns = (const float*)tensors[3];
+    float* const own_ratios = ratios;
+    const float *roots = job.roots.columns, *inverses = job.inverse_columns, *old_columns = (const float*)tensors[3];
     RowFactors row(job, strip);
+    Draws draws(earlier_noise);
     for_each_block<Range>(strip, [&](int64_t block, Range range) INLINE_LAMBDA {
       row.move_to(range.start);
       const float step = from_bits(read_as<uint16_t>(own_steps + block) << 16) * (1.0f / kUnit);
       Floats greatest_ratio{};
-      for_each_vector(range, earlier_noise, [&](int64_t i, auto lanes, Ints words) INLINE_LAMBDA {
+      draws.for_each(range, [&](int64_t i, auto lanes, Ints words) INLINE_LAMBDA {
         const Ints high = load_high(own_codes + i, lanes);
         const Ints fixed = wrapping_add(with_top_byte(words, high), splat(int32_t(-uint32_t(kMiddle) - kUnit / 2)));
         const Floats old_root = rough_root(to_bits(load(old_columns + row.columns + i, lanes)));
-        const Floats column = load(new_columns + row.columns + i, lanes);
-        const Factored old{(high != 0 ? to_float(fixed) * step : Floats{}) * old_root, row.share * column};
-        const Floats ratio = rule(i, old, lanes).exp_avg / rough_root(to_bits(column));
-        store(ratios + i, ratio);
+        const Floats root = row.share * load(roots + row.columns + i, lanes);
+        const Factored old{(high != 0 ? to_float(fixed) * step : Floats{}) * old_root, root};
+        const Floats ratio = rule(i, old, lanes).exp_avg * load(inverses + row.columns + i, lanes);
+        store(own_ratios + i, ratio);
         greatest_ratio = greatest_magnitude(greatest_ratio, ratio);
       });
       widest[block] = to_bits(greatest_ratio);
@@ -142,9 +144,10 @@ class FactoredIntegers {
     const Upcoming weights = strip.weights;
     const uint8_t* const own = stored;
     Packer target(codes);
+    Draws draws(noise);
     for_each_block<Range>(strip, [&](int64_t block, Range range) INLINE_LAMBDA {
       const float inverse = inverses[block];
-      for_each_vector(range, noise, [&](int64_t i, auto lanes, Ints words) INLINE_LAMBDA {
+      draws.for_each(range, [&](int64_t i, auto lanes, Ints words) INLINE_LAMBDA {
         prefetch(weights, i, lanes), prefetch(own, i * kBits / 8, lanes, 2 * kStripSize);
         const Floats ratio = load(ratios + i);
         const Ints fixed = wrapping_add(truncate(ratio * inverse), shift_right(words, 8));

@@ -32,9 +32,9 @@ struct Signed {
   Floats value;
 };
 
-// Adam's pair, with a second moment that the format works out from this step's factors. The rule only reads that.
+// Adam's first moment, and the root of the second, which comes from this step's factors. The rule only reads that.
 struct Factored {
-  Floats exp_avg, exp_avg_sq;
+  Floats exp_avg, root;
 };
 
 template <class... Items>

@@ -15,7 +15,7 @@ struct AdamFactored {
   static INLINE Floats within(Floats values, Floats bound) { return least(greatest(values, -bound), bound); }
 
   INLINE Floats update(Floats grad, Factored& moments) const {
-    const Floats root = sqrt(moments.exp_avg_sq);
+    const Floats root = moments.root;
     moments.exp_avg = within(moments.exp_avg * beta1 + within(grad * square_gain, root) * first_gain, root * reach);
     return moments.exp_avg / (root + eps) + grad * 0.0f;
   }

@@ -82,7 +82,8 @@ struct Job {
   uint64_t seed, stream, step, first, row_gap;
   Scalars scalars;
   Window window;
-  Factors factors;  // the new ones, if its state has any
+  Factors roots;                 // of the new ones, if its state has any
+  const float* inverse_columns;  // of the new columns' rough roots
 };
 
 // Rows of a gradient, and where the sums of its squares go. Those of the columns are added to.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <type_traits>
 
 #include "../run/strip.h"
 
@@ -105,6 +106,23 @@ INLINE void for_each_vector(Fours range, const Noise& noise, auto body) {
     range.start = run.stop;
   } while (range.start < range.stop);
 }
+
+// The same for ranges that follow one another from a strip's start, and are too short to start a run for each.
+class Draws {
+  const Noise& noise;
+  Run run;
+
+ public:
+  INLINE explicit Draws(const Noise& noise) : noise(noise), run(noise, 0, 0) {}
+
+  INLINE void for_each(Vectors range, auto body) { for_each_vector(range, noise, body); }
+  INLINE void for_each(Fours range, auto body) {
+    for_each_vector(range, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      if (std::is_same_v<decltype(lanes), OfFour<0>> && i == run.stop) run = Run(noise, i, i);
+      body(i, lanes, run.next());
+    });
+  }
+};
 
 INLINE Ints low_bits(Ints words, int count) { return words & ((1 << count) - 1); }
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.coding import Coding
-from leanadam.formats.factors import FACTORS
+from leanadam.formats.factors import FACTORS, roots_of
 from leanadam.formats.stored import Stored
 from leanadam.rules import Rule
 from leanadam.tensors.layout import Layout, Tile
@@ -48,13 +48,14 @@ class Factors(NamedTuple):
     """The factors of several parameters in one fp32 vector, or the sums that they are made of."""
 
     values: Tensor
+    """Several such vectors may be stacked."""
     starts: Tensor
     """int64, on the host. For each parameter, where each of `FACTORS` starts."""
 
     def of(self, row: int, whole: Layout) -> dict[str, Tensor]:
         """Flat views, by name."""
         pairs = zip(FACTORS, self.starts[row].tolist(), strict=True)
-        return {spec.name: self.values[start : start + math.prod(spec.shape(whole))] for spec, start in pairs}
+        return {spec.name: self.values.view(-1)[start : start + math.prod(spec.shape(whole))] for spec, start in pairs}
 
 
 class Scalars:
@@ -69,13 +70,19 @@ class Scalars:
         """One int32, on the device. If it is not zero, a launch changes nothing."""
         self.factors: Factors | None = None
         """For factored state: as this step leaves them. They are on the device where it runs."""
+        self.roots: Factors | None = None
+        """Their `roots_of`."""
         self.copies: dict[object, object] = {}
         """For a backend to keep what it has made of them, since a step may have many launches."""
+
+    def take_factors(self, factors: Factors) -> None:
+        self.factors, self.roots = factors, factors._replace(values=roots_of(factors.values))
 
     def on_host(self) -> Scalars:
         """Of a step that is not skipped."""
         moved = Scalars(self.values.cpu(), self.counts.cpu())
-        moved.factors = self.factors and self.factors._replace(values=self.factors.values.cpu())
+        if self.factors:
+            moved.take_factors(self.factors._replace(values=self.factors.values.cpu()))
         return moved
 
     @cached_property

@@ -58,7 +58,7 @@ class NativeBackend:
             ]
             if rule.stage == "commit":
                 tensors = [(*own, work.direction) for own, work in zip(tensors, works, strict=True)]
-            arguments = _readable((tensors, scalars.values.contiguous(), scalars.counts.contiguous(), scalars.factors))
+            arguments = _readable((tensors, scalars.values.contiguous(), scalars.counts.contiguous(), scalars.roots))
             capsules = self._kernel.step(self._context(), rule.kernel, descriptions, *arguments)
             for (index, spec), own in zip(resized, capsules, strict=True):
                 spec.adopt(works[index].state.tensors[spec.name], map(from_dlpack, own))

@@ -71,7 +71,7 @@ def _step(backend: Backend, rule: Rule, works: list[Work], count: int) -> None:
     if works[0].state.coding.is_factored:  # the factors stay as they are
         columns, rows, total = (works[0].state.tensors[spec.name].view(-1) for spec in (COLUMNS, ROWS, TOTALS))
         starts = torch.tensor([[len(columns), 0, len(columns) + len(rows)]], device=_CPU)
-        scalars.factors = Factors(torch.cat([columns, rows, total]), starts)
+        scalars.take_factors(Factors(torch.cat([columns, rows, total.expand(4)]), starts))
     for batch in [works] if backend.takes_batches else [[work] for work in works]:
         backend.prepare(rule, batch)(batch, scalars)
 

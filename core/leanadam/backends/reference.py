@@ -86,8 +86,9 @@ class TorchBackend:
         coding = state.coding
         moments: Sequence[Tensor] = coding.format.decode(state, old_noise)
         factors = scalars.factors.of(works[0].row, state.place.whole) if scalars.factors else {}
-        if factors:
-            moments = moments[0], second_moment(factors, state.place, state.layout)
+        if scalars.roots:
+            roots = scalars.roots.of(works[0].row, state.place.whole)
+            moments = moments[0], second_moment(roots, state.place, state.layout)
         wide = coding.weights.load(joined([work.weights for work in works]), state.tensors)
         grad = joined([work.grad for work in works])
         if transformed := [work.direction for work in works if work.direction is not None]:

@@ -23,7 +23,7 @@ from leanadam.tensors.flat import is_flattened
 from leanadam.tensors.shards import shard_of
 from leanadam.weights import WEIGHT_MODES
 
-_LIVE_KEYS = ("params", "state", "block_size", "rule")
+_LIVE_KEYS = ("params", "state", "block_size", "rule", "factor_embeddings")
 
 
 def load(checkpoint: Any, groups: Groups, state: State, table: StateTable, always_decoupled: bool) -> None:

@@ -97,7 +97,7 @@ class FactoredIntegers(FactoredFormat):
 
     def encode(self, moments: Sequence[Tensor], tile: Stored, noise: Noise) -> None:
         codes_spec, steps_spec, *_ = tile.coding.specs
-        ratios = split_blocks(moments[0] / _roots(tile), tile).clamp(-GREATEST_RATIO, GREATEST_RATIO)
+        ratios = split_blocks(moments[0] * _roots(tile).reciprocal(), tile).clamp(-GREATEST_RATIO, GREATEST_RATIO)
         wanted = ratios.abs().amax(1, keepdim=True) * (HEADROOM / self.limit)
         steps = ((to_bits(wanted) + 0xFFFF) & -0x10000).masked_fill(wanted < LEAST_SCALE, 0)  # rounded up to bf16
         inverse = from_bits(steps).reciprocal().masked_fill(steps == 0, 0)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanadam.formats.codecs import rough_root
+from leanadam.tensors.floats import exact_sqrt, to_bits
 from leanadam.tensors.layout import Layout, Tile, Window
 from leanadam.tensors.specs import TensorSpec
 
@@ -78,9 +80,15 @@ def column_factors(factors: Mapping[str, Tensor], window: Window, tile: Layout) 
 
 
 def second_moment(factors: Mapping[str, Tensor], window: Window, tile: Layout) -> Tensor:
+    """Of each of a tile's elements. Given the factors' roots, it gives its root."""
     rows, totals = factors[ROWS.name].reshape(-1)[window.row :][: tile.rows], factors[TOTALS.name].reshape(-1)
     shares = rows / totals.clamp(min=LEAST_TOTAL).index_select(0, _matrices(window, tile, totals.device))
     return (shares[:, None] * column_factors(factors, window, tile).view(tile.rows, -1)).view(-1)
+
+
+def roots_of(factors: Tensor) -> Tensor:
+    """What spares a step a root and a division for each element: the roots, and the inverses of the rough roots."""
+    return torch.stack([exact_sqrt(factors), rough_root(to_bits(factors)).reciprocal_()])
 
 
 def _matrices(window: Window, tile: Layout, device: torch.device) -> Tensor:

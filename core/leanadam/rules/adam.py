@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanadam.formats.buffers import AdamPair, Positive
 from leanadam.rules.base import Hyperparameters, Rule
+from leanadam.tensors.floats import exact_sqrt
 
 _TINY = torch.finfo(torch.float32).tiny
 # A second moment under `_TINY` may become zero, as it does in a GPU's root, while the first does not.
@@ -84,8 +85,3 @@ class RmsScaled(Adam):
         """It adds eps before the bias correction, and decays the weights after the step."""
         c = super().scalars(h, step, clip)
         return c._replace(eps=max(h.eps, _LEAST_EPS), step_size=c.step_size * c.decay)
-
-
-def exact_sqrt(values: Tensor) -> Tensor:
-    # On the CPU torch's fp32 root is MKL's, which is not correctly rounded.
-    return values.double().sqrt().to(values.dtype) if values.is_cpu else values.sqrt()

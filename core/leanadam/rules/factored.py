@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.buffers import Buffers, Factored
-from leanadam.rules.adam import ADAM, Adam, exact_sqrt
+from leanadam.rules.adam import ADAM, Adam
 from leanadam.rules.base import Hyperparameters, Rule
 
 MOST_REACH = 2.0**20
@@ -52,11 +52,11 @@ class AdamFactored(Rule):
     def update(
         self, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: FactoredScalars
     ) -> tuple[Tensor, list[Tensor]]:
-        """The second moment is this step's already."""
-        root = exact_sqrt(moments[1])
+        """In the second moment's place is its root, which is this step's already."""
+        root = moments[1]
         exp_avg = _within(moments[0] * c.beta1 + _within(grad * c.square_gain, root) * c.first_gain, root * c.reach)
         # A gradient that is not finite must show in its weight, as under Adam.
-        return exp_avg / (root + c.eps) + grad * 0, [exp_avg, moments[1]]
+        return exp_avg / (root + c.eps) + grad * 0, [exp_avg, root]
 
     def may_be_of(self, group: Mapping[str, Any]) -> bool:
         return False

@@ -63,7 +63,9 @@ def read_values(entry: Mapping[str, Any], specs: Iterable[TensorSpec], empty: St
     def check(spec: TensorSpec, value: Any, shape: tuple[int, ...] | None) -> Tensor:
         # fairseq saves 16-bit floats as fp32, which loses nothing.
         dtypes = (spec.dtype, torch.float32) if spec.dtype == torch.bfloat16 else (spec.dtype,)
-        return read_tensor(spec.name, local_part(spec.name, value, param), shape, dtypes)
+        return read_tensor(
+            spec.name, local_part(spec.name, value, param, spec.summed_dims(empty.layout)), shape, dtypes
+        )
 
     if missing := [spec.name for spec in specs if spec.name not in entry]:
         raise UnreadableError(

@@ -33,10 +33,10 @@ def read_step(step: Any) -> int:
     return int(count)
 
 
-def local_part(name: str, value: Any, param: Tensor) -> Any:
+def local_part(name: str, value: Any, param: Tensor, unsplit: tuple[int, ...] = ()) -> Any:
     if is_distributed(value) and not is_distributed(param):
         raise UnreadableError(f"'{name}' is sharded and the parameter is not", "use torch.distributed.checkpoint")
-    return local(value, like=param) if is_distributed(value) else value
+    return local(value, param, unsplit) if is_distributed(value) else value
 
 
 def read_tensor(

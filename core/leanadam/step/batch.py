@@ -91,7 +91,7 @@ class Batch:
         )
         if works[0].state.coding.is_factored:
             self._reduction = self._reduction or Reduction(self.params, self.group_numbers, works, self._backends)
-            scalars.factors = self._reduction.new_factors(works, scalars)
+            scalars.take_factors(self._reduction.new_factors(works, scalars))
         if self.before_update:
             self.before_update(works, scalars)
         stepped: Sequence[ParamState] = ()

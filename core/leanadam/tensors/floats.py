@@ -37,6 +37,11 @@ def low_bits(values: Tensor, dtype: torch.dtype) -> Tensor:
     return ((values & mask) ^ -least) + least if least else values & mask
 
 
+def exact_sqrt(values: Tensor) -> Tensor:
+    # On the CPU torch's fp32 root is MKL's, which is not correctly rounded.
+    return values.double().sqrt().to(values.dtype) if values.is_cpu else values.sqrt()
+
+
 def tamed_bits(values: Tensor) -> Tensor:
     """Bit patterns with every NaN replaced by one that survives an addition to its lower half."""
     return to_bits(values).masked_fill(values.isnan(), 0x7FC00000)

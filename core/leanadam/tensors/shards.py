@@ -77,19 +77,26 @@ def shard_of(param: Tensor) -> Shard:
     return Shard(shape, tuple(local(param).shape), offsets, tuple(splits), True)
 
 
-def local(tensor: Tensor, like: Tensor | None = None) -> Tensor:
-    """This rank's part of `tensor`, split as `like` is."""
+def local(tensor: Tensor, like: Tensor | None = None, unsplit: Sequence[int] = ()) -> Tensor:
+    """This rank's part of `tensor`, split as `like` is, but for the dimensions `unsplit`."""
     if not is_distributed(tensor):
         return tensor
     with torch.no_grad():
-        part: Any = split_like(tensor, like).to_local()  # type: ignore[attr-defined]
+        part: Any = split_like(tensor, like, unsplit).to_local()  # type: ignore[attr-defined]
     return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
 
 
-def split_like(tensor: Tensor, like: Tensor | None) -> Tensor:
-    if is_distributed(tensor) and is_distributed(like) and tensor.placements != like.placements:
-        return tensor.redistribute(like.device_mesh, like.placements)
+def split_like(tensor: Tensor, like: Tensor | None, unsplit: Sequence[int] = ()) -> Tensor:
+    if is_distributed(tensor) and is_distributed(like) and tensor.placements != _placements(like, unsplit):
+        return tensor.redistribute(like.device_mesh, _placements(like, unsplit))
     return tensor
+
+
+def _placements(like: DTensor, unsplit: Sequence[int]) -> tuple[Any, ...]:
+    if not unsplit:
+        return like.placements
+    replicate = sys.modules["torch.distributed.tensor"].Replicate()
+    return tuple(replicate if getattr(each, "dim", None) in unsplit else each for each in like.placements)
 
 
 def with_local(tensor: Tensor, part: Tensor) -> Tensor:
@@ -107,9 +114,7 @@ def distribute(part: Tensor, shape: tuple[int, ...], like: Tensor, unsplit: Sequ
     """`part` as this rank's share of a tensor of `shape` that is split as `like` is, but for the dims `unsplit`."""
     if not is_distributed(like):
         return part
-    from torch.distributed.tensor import Replicate
-
-    placements = [Replicate() if getattr(each, "dim", None) in unsplit else each for each in like.placements]
+    placements = _placements(like, unsplit)
     stride = torch.empty(shape, device="meta").stride()
     # `from_local` would move host state to the mesh's device, so it only gets to describe a stand-in.
     stand_in = torch.empty_like(part, device="meta")

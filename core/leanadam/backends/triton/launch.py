@@ -27,8 +27,8 @@ class DeviceScalars(NamedTuple):
     values: Tensor
     counts: Tensor
     skipped: Tensor
-    factors: Tensor
-    """Any fp32 tensor, if the state has none."""
+    roots: Tensor
+    """Any fp32 tensor, if the state has no factors."""
 
     @classmethod
     def of(cls, scalars: Scalars, device: torch.device) -> DeviceScalars:
@@ -37,7 +37,7 @@ class DeviceScalars(NamedTuple):
             skipped = torch.zeros(1, dtype=torch.int32, device=device) if scalars.skipped is None else scalars.skipped
             values = upload(scalars.values.float(), device)
             sent = scalars.copies[device] = cls(values, upload(scalars.counts, device), skipped, values)
-        return sent._replace(factors=scalars.factors.values) if scalars.factors else sent
+        return sent._replace(roots=scalars.roots.values) if scalars.roots else sent
 
 
 class StepLaunch:
@@ -51,10 +51,10 @@ class StepLaunch:
         self._grads_on_device: Tensor
 
     def __call__(self, works: Sequence[Work], scalars: Scalars) -> None:
-        self.point_at(works, scalars.factors)
+        self.point_at(works, scalars.roots)
         self.run(DeviceScalars.of(scalars, self._device))
 
-    def point_at(self, works: Sequence[Work], factors: Factors | None = None) -> None:
+    def point_at(self, works: Sequence[Work], roots: Factors | None = None) -> None:
         """Sends what has changed since the last step: often nothing, and seldom more than the gradients' addresses."""
         weights, grads = [work.weights.data_ptr() for work in works], [work.grad.data_ptr() for work in works]
         if self._rule.stage == "commit":
@@ -64,7 +64,7 @@ class StepLaunch:
         kernels = self._kernels
         if weights != self._weights or _misalignments(grads) != _misalignments(self._grads):
             turns = [[number] for number in range(len(works))] if overlap(works) else [list(range(len(works)))]
-            kernels = [each for turn in turns for each in self._tables(works, turn, factors)]
+            kernels = [each for turn in turns for each in self._tables(works, turn, roots)]
         self._grads_on_device = upload(integers(grads), self._device)
         self._weights, self._grads, self._kernels = weights, grads, kernels
 
@@ -73,7 +73,7 @@ class StepLaunch:
             kernel.run(table.programs, table.words, self._grads_on_device, *scalars)
 
     def _tables(
-        self, works: Sequence[Work], numbers: Sequence[int], factors: Factors | None
+        self, works: Sequence[Work], numbers: Sequence[int], roots: Factors | None
     ) -> list[tuple[Kernel, Table]]:
         gpu = gpu_of(self._device)
         spans: dict[tuple[Family, bool], list[_Span]] = defaultdict(list)
@@ -90,7 +90,7 @@ class StepLaunch:
             programs = _WAVES * _WARPS_IN_FLIGHT * gpu.multiprocessors // shape.warps
             tiles = ceil_div(sum(len(span.blocks) for span in own), programs * shape.in_tile)
             in_program = min(tiles * shape.in_tile, shape.in_program)
-            table = Table.of([_row(span, shape.block_size, in_program, factors) for span in own], self._device)
+            table = Table.of([_row(span, shape.block_size, in_program, roots) for span in own], self._device)
             tables.append((kernel_of(family, aligned, gpu.warp_size), table))
         return tables
 
@@ -152,7 +152,7 @@ def _spans(number: int, work: Work, shape: Shape) -> list[_Span]:
     return [_Span(number, work, addresses, blocks, is_aligned) for blocks, is_aligned in parts if blocks]
 
 
-def _row(span: _Span, block_size: int, in_program: int, factors: Factors | None) -> tuple[int, list[int]]:
+def _row(span: _Span, block_size: int, in_program: int, roots: Factors | None) -> tuple[int, list[int]]:
     """The number of programs, and the fields in the order that `step` reads them."""
     work, state, blocks = span.work, span.work.state, span.blocks
     in_row, tensors = ceil_div(state.layout.columns, block_size), len(state.coding.moment_specs)
@@ -164,5 +164,9 @@ def _row(span: _Span, block_size: int, in_program: int, factors: Factors | None)
         *(state.layout.columns, block_size, in_row, blocks.start, in_stretch, in_program, programs_in_stretch),
         *(work.weights.data_ptr(), *(span.addresses[tensors:] or [0])),
         *span.addresses[:tensors],
-        *((*factors.starts[work.row].tolist(), whole.height, whole.columns, *corner) if factors else ()),
+        *(
+            (*roots.starts[work.row].tolist(), roots.values.shape[1], whole.height, whole.columns, *corner)
+            if roots
+            else ()
+        ),
     ]

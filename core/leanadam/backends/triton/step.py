@@ -12,14 +12,14 @@ FIELDS = tl.constexpr(15)
 """In a row of the table, before the addresses of the state."""
 
 
-@triton.jit(do_not_specialize_on_alignment=["scalars", "counts", "skipped", "new_factors"])
+@triton.jit(do_not_specialize_on_alignment=["scalars", "counts", "skipped", "roots"])
 def step(
     table: tl.tensor,
     gradients: tl.tensor,
     scalars: tl.tensor,
     counts: tl.tensor,
     skipped: tl.tensor,
-    new_factors: tl.tensor,
+    roots: tl.tensor,
     RULE: tl.constexpr,
     STATE: tl.constexpr,
     WEIGHTS: tl.constexpr,
@@ -46,7 +46,7 @@ def step(
     decay, step_size, moves_weights = numbers[0:3]
 
     if STATE.is_factored:
-        of_blocks = factors.of_blocks(new_factors, state[STATE.tensors :], row[6:9], first_block, block_count, SHAPE)
+        of_blocks = factors.of_blocks(roots, state[STATE.tensors :], row[6:9], first_block, block_count, SHAPE)
 
     blocks, elements = tl.arange(0, SHAPE.blocks)[:, None, None], tl.arange(0, SHAPE.vector)[None, :]
     for block in range(0, block_count, SHAPE.blocks):

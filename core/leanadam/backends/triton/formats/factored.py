@@ -1,10 +1,10 @@
-"""Mirrors `leanadam/formats/factored.py`. Decoding gives the second moment of the step that is under way."""
+"""Mirrors `leanadam/formats/factored.py`. Decoding gives the root of the new second moment."""
 
 import triton
 import triton.language as tl
 
 from leanadam.backends.triton import noise, tiles
-from leanadam.backends.triton.floats import divide, from_bits, reciprocal, to_bits
+from leanadam.backends.triton.floats import from_bits, reciprocal, to_bits
 from leanadam.backends.triton.formats import dense, factors, nibbles
 from leanadam.backends.triton.formats.codecs import rough_root
 from leanadam.backends.triton.parts import Part
@@ -18,7 +18,7 @@ _UNIT, _HEADROOM, _LEAST_SCALE = map(tl.constexpr, (integers.UNIT, codecs.HEADRO
 @triton.jit
 def _decode_floats(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.tuple) -> tl.tuple:
     momentum = SELF.momentum.decode(SELF.momentum, tile, tensors[0:1], earlier)
-    return momentum[0], factors.second_moment(tile, factors.new_columns(tile))
+    return momentum[0], factors.root(tile)
 
 
 @triton.jit
@@ -33,12 +33,12 @@ def _decode_integers(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier:
     fixed = ((codes - (SELF.limit + 1)) << 24) + (noise.draw(tile, noise.LAST_SIGNED, 24) - _UNIT // 2)
     ratios = tl.where(codes == 0, 0.0, fixed.to(tl.float32) * (step * (1 / _UNIT)))
     exp_avg = ratios * rough_root(to_bits(factors.load_columns(tile, tensors[3])))
-    return exp_avg, factors.second_moment(tile, factors.new_columns(tile))
+    return exp_avg, factors.root(tile)
 
 
 @triton.jit
 def _encode_integers(SELF: tl.constexpr, tile: Tile, tensors: tl.tuple, earlier: tl.tuple, moments: tl.tuple) -> None:
-    ratios = divide(moments[0], rough_root(to_bits(factors.new_columns(tile))))
+    ratios = moments[0] * factors.inverses(tile)
     wanted = tiles.greatest_magnitude(ratios) * (_HEADROOM / SELF.limit)
     step = tl.where(wanted < _LEAST_SCALE, 0, (to_bits(wanted) + 0xFFFF) >> 16)
     inverse = tl.where(step == 0, 0.0, reciprocal(from_bits(step << 16)) * _UNIT)

@@ -7,7 +7,7 @@ from leanadam.backends.triton import tiles
 from leanadam.backends.triton.tiles import Tile
 from leanadam.formats import factors
 
-FIELDS = tl.constexpr(7)
+FIELDS = tl.constexpr(8)
 """That a row of the step's table has for factors, after the addresses of the state."""
 
 _LEAST_TOTAL = tl.constexpr(factors.LEAST_TOTAL)
@@ -15,20 +15,26 @@ _LEAST_TOTAL = tl.constexpr(factors.LEAST_TOTAL)
 
 @triton.jit
 def of_blocks(
-    new: tl.tensor, fields: tl.tuple, blocking: tl.tuple, first_block: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr
+    roots: tl.tensor,
+    fields: tl.tuple,
+    blocking: tl.tuple,
+    first_block: tl.tensor,
+    count: tl.tensor,
+    SHAPE: tl.constexpr,
 ) -> tl.tuple:
-    """The address of the new column factors, and with a lane for each of the program's blocks: its row's share of the
-    total, the place of its first column's factor in vectors, and the rows above it that end in half a byte.
+    """The addresses of the new columns' roots and inverses. Then, with a lane for each of the program's blocks: its
+    row's root over the total's, its first column's place in vectors, and the rows above it that end in half a byte.
     """
-    rows_place, columns_place, totals_place, height, width, first_row, first_column = fields
+    rows_place, columns_place, totals_place, plane, height, width, first_row, first_column = fields
     columns, block_size, in_row = blocking[0], blocking[1], blocking[2].to(tl.uint32)
     blocks = (first_block + tl.minimum(tl.arange(0, SHAPE.lanes), count - 1)).to(tl.uint32)
     rows = blocks // in_row
     matrices = (first_row + rows).to(tl.uint32) // height.to(tl.uint32)
-    total = tl.maximum(tl.load(new + totals_place + matrices), _LEAST_TOTAL)
-    shares = tl.div_rn(tl.load(new + rows_place + first_row + rows), total)
+    total = tl.maximum(tl.load(roots + totals_place + matrices), _LEAST_TOTAL)
+    shares = tl.div_rn(tl.load(roots + rows_place + first_row + rows), total)
     places = (matrices * width + first_column + (blocks - rows * in_row) * block_size) // SHAPE.vector
-    return (new + columns_place).to(tl.int64), shares, places.to(tl.int32), (rows * (columns & 1)).to(tl.int32)
+    addresses = (roots + columns_place).to(tl.int64), (roots + plane + columns_place).to(tl.int64)
+    return addresses, shares, places.to(tl.int32), (rows * (columns & 1)).to(tl.int32)
 
 
 @triton.jit
@@ -43,13 +49,15 @@ def of_vectors(lanes: tl.tuple, bounds: tl.tensor, block: tl.tensor, SHAPE: tl.c
 
 
 @triton.jit
-def new_columns(tile: Tile) -> tl.tensor:
-    return load_columns(tile, tile.factors[0])
+def inverses(tile: Tile) -> tl.tensor:
+    """Of the rough roots of the new column factors."""
+    return load_columns(tile, tile.factors[0][1])
 
 
 @triton.jit
-def second_moment(tile: Tile, columns: tl.tensor) -> tl.tensor:
-    return tiles.by_block(tile, tile.factors[1]) * columns
+def root(tile: Tile) -> tl.tensor:
+    """Of the new second moment."""
+    return tiles.by_block(tile, tile.factors[1]) * load_columns(tile, tile.factors[0][0])
 
 
 @triton.jit

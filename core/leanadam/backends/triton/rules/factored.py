@@ -15,9 +15,9 @@ _MOST_REACH, _adams_scalars = tl.constexpr(factored.MOST_REACH), ADAM.scalars.va
 @triton.jit
 def _update(weights: tl.tensor, grad: tl.tensor, moments: tl.tuple, scalars: tl.tuple) -> tl.tuple:
     square_gain, _, beta1, first_gain, reach, eps = scalars
-    root = tl.sqrt(moments[1])
+    root = moments[1]
     exp_avg = _within(moments[0] * beta1 + _within(grad * square_gain, root) * first_gain, root * reach)
-    return tl.fma(grad, 0.0, divide(exp_avg, root + eps)), (exp_avg, moments[1])
+    return tl.fma(grad, 0.0, divide(exp_avg, root + eps)), (exp_avg, root)
 
 
 @triton.jit
