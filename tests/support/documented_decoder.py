@@ -8,6 +8,7 @@ import torch
 
 FP32, FP64, INT8, INT4, FP8, FP16, BF16, LOSSLESS, LOSSLESS_BF16 = range(1, 10)
 SIGNED_FP32, SIGNED_FP64, SIGNED_BF16, SIGNED_INT8 = range(10, 14)
+FACTORED = dict(zip(range(18, 22), ("fp32", "bf16", "int8", "int4"), strict=True))
 PAGE = 2**18
 
 
@@ -33,6 +34,8 @@ def integers(tensor, dtype=np.uint8):
 
 def decode(entry, shape, seed):
     """The moments by name, flat."""
+    if entry["format"] in FACTORED:
+        return _decode_factored(entry, shape, seed)
     if entry["format"] in (SIGNED_FP32, SIGNED_FP64, SIGNED_BF16):
         return {"exp_avg": entry["exp_avg"].float().numpy().ravel()}
     if entry["format"] == SIGNED_INT8:
@@ -57,6 +60,25 @@ def _decode_signed(entry, shape):
     sign, k = divmod(integers(entry["exp_avg_int8"]), 128)
     magnitude = (as_float(0x3F800000 + (k << shift)) - 1) * as_float(scale)
     return np.where(sign == 1, -magnitude, magnitude)
+
+
+def _decode_factored(entry, shape, seed):
+    rows, columns, total = (entry[f"exp_avg_sq_{name}"].numpy() for name in ("rows", "columns", "total"))
+    moments = {"exp_avg_sq": (rows / np.maximum(total, np.float32(2**-126)) * columns).ravel()}
+    state, block = FACTORED[entry["format"]], entry["block_size"]
+    stored = entry[f"exp_avg_factored_{state}"]
+    if state in ("fp32", "bf16"):
+        return moments | {"exp_avg": stored.float().numpy().ravel()}
+    width = shape[-1] if shape[-2] >= 16 and shape[-1] >= 64 else math.prod(shape[1:])
+    row, column = divmod(np.arange(math.prod(shape)), width)
+    code = integers(stored)
+    if state == "int4" and block > 1:
+        code = code[row * -(-width // 2) + column // 2] >> 4 * (column % 2) & 15
+    dither = np.array([word(seed, entry["stream"], int(entry["step"]), 1, i) % 2**24 for i in range(len(code))])
+    value = (code - (8 if state == "int4" else 128) - 0.5 + dither / 2**24).astype(np.float32)
+    steps = entry["exp_avg_steps"].float().numpy().ravel()[row * -(-width // block) + column // block]
+    root = np.broadcast_to(as_float((columns.view(np.uint32) >> 1) + 0x1FC00000), shape).ravel()
+    return moments | {"exp_avg": np.where(code == 0, 0, value * steps * root)}
 
 
 def _decode_blocks(entry, names, shape, seed):
