@@ -11,7 +11,9 @@ A bias takes thousands of steps to build up at beta2 = 0.999. So `--long` runs 2
 from __future__ import annotations
 
 import argparse
+import json
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +22,22 @@ import torch
 import leanadam
 from benchmarks.contenders import LOW_BIT_PEERS, TORCH, Factory, ours
 from benchmarks.language_model import backward, make_model, read_words
-from benchmarks.results import report, summary
+from benchmarks.results import MEASURED, report, summary
 
 STEPS, MEASURED_STEPS = 600, 100
 LONG_STEPS, LONG_MEASURED_STEPS, LONG_WIDTH, LONG_VOCABULARY = 20_000, 2_000, 64, 512
 LOSSY = ("fp16", "bf16", "int8", "fp8", "int4")
-CONTENDERS = {**{state: ours(state=state) for state in LOSSY}, **LOW_BIT_PEERS}
+FACTORED = {
+    "factored": ours(cls=leanadam.AdamWFactored),
+    "factored, embeddings too": ours(cls=leanadam.AdamWFactored, factor_embeddings=True),
+}
+CONTENDERS = {**{state: ours(state=state) for state in LOSSY}, **FACTORED, **LOW_BIT_PEERS}
 LONG_RUNS: dict[str, tuple[Factory, dict[str, Any], tuple[str, ...]]] = {
     "AdamW": (leanadam.AdamW, {}, LOSSY),
     "AMSGrad": (leanadam.AdamW, {"amsgrad": True}, LOSSY),
     "Lion": (leanadam.Lion, {}, ("bf16", "int8")),
+    "factored": (leanadam.AdamWFactored, {}, ("int4",)),
+    "factored, embeddings too": (leanadam.AdamWFactored, {"factor_embeddings": True}, ("int4",)),
 }
 
 
@@ -59,14 +67,14 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
-def shadow_test(ids: torch.Tensor, beta2: float, seed: int) -> dict[str, tuple[float, float]]:
+def shadow_test(ids: torch.Tensor, beta2: float, seed: int, names: Sequence[str]) -> dict[str, tuple[float, float]]:
     """Each contender's step error and drift."""
     options: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, beta2), "weight_decay": 0.0}
     model, generator = make_model(seed), torch.Generator().manual_seed(seed)
     leader = TORCH(model.parameters(), **options)
     watched = [param for param in model.parameters() if param.numel() >= 4096]
     reference = Shadow(TORCH, watched, **options)
-    shadows = {name: Shadow(build, watched, **options) for name, build in CONTENDERS.items()}
+    shadows = {name: Shadow(CONTENDERS[name], watched, **options) for name in names}
     errors: dict[str, float] = defaultdict(float)
     for step in range(STEPS):
         backward(model, ids, generator)
@@ -82,8 +90,8 @@ def shadow_test(ids: torch.Tensor, beta2: float, seed: int) -> dict[str, tuple[f
     return {name: (errors[name], _error(shadow.total, reference.total)) for name, shadow in shadows.items()}
 
 
-def long_test(ids: torch.Tensor, seed: int) -> dict[tuple[str, str], float]:
-    """The gain of each format under each rule, against the same rule with fp32 state."""
+def long_test(ids: torch.Tensor, seed: int, names: Sequence[str]) -> dict[tuple[str, str], tuple[float, float]]:
+    """The gain of each format under each of these rules: against the same rule with fp32 state, and against AdamW."""
     model, generator = make_model(seed, LONG_WIDTH, LONG_VOCABULARY), torch.Generator().manual_seed(seed)
     ids = ids.masked_fill(ids >= LONG_VOCABULARY, 0)
     leader = TORCH(model.parameters(), lr=1e-3, weight_decay=0.0)
@@ -91,9 +99,9 @@ def long_test(ids: torch.Tensor, seed: int) -> dict[tuple[str, str], float]:
     shadows = {
         (rule, state): Shadow(ours(cls=cls, state=state, seed=seed, **options), watched, lr=1e-3, weight_decay=0.0)
         for rule, (cls, options, states) in LONG_RUNS.items()
-        for state in ("fp32", *states)
+        for state in (("fp32", *states) if rule in names else ("fp32",) if rule == "AdamW" else ())
     }
-    along: dict[tuple[str, str], float] = defaultdict(float)
+    along: dict[tuple[str, str, str], float] = defaultdict(float)
     for left in reversed(range(LONG_STEPS)):
         backward(model, ids, generator, sequence=32, batch=4)
         for shadow in shadows.values():
@@ -103,15 +111,28 @@ def long_test(ids: torch.Tensor, seed: int) -> dict[tuple[str, str], float]:
             updates = {key: shadow.update() for key, shadow in shadows.items()}
         if left < LONG_MEASURED_STEPS:
             for rule, state in shadows:
-                along[rule, state] += float(updates[rule, state] @ updates[rule, "fp32"])
-    return {(rule, state): along[rule, state] / along[rule, "fp32"] for rule, state in shadows if state != "fp32"}
+                for other in {rule, "AdamW"}:
+                    along[rule, state, other] += float(updates[rule, state] @ updates[other, "fp32"])
+
+    def gain(rule: str, state: str, other: str) -> float:
+        return along[rule, state, other] / along[other, "fp32", other]
+
+    return {key: (gain(*key, key[0]), gain(*key, "AdamW")) for key in shadows if key[1] != "fp32"}
 
 
-def _long_rows(ids: torch.Tensor, seeds: int) -> list[dict[str, Any]]:
-    runs = [long_test(ids, seed) for seed in range(seeds)]
-    return [
-        {"rule": rule, "state": state, "gain": summary([run[rule, state] for run in runs])} for rule, state in runs[0]
-    ]
+def _long_rows(ids: torch.Tensor, seeds: int, names: Sequence[str]) -> list[dict[str, Any]]:
+    runs, rows = [long_test(ids, seed, names) for seed in range(seeds)], []
+    for rule, state in runs[0]:
+        own, adams = zip(*(run[rule, state] for run in runs), strict=True)
+        rows.append({"rule": rule, "state": state, "gain": summary(own)})
+        rows[-1] |= {"gain along AdamW": summary(adams)} if rule in FACTORED else {}
+    return rows
+
+
+def _with_recorded(name: str, key: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """After the recorded rows of the contenders that did not run."""
+    recorded = json.loads((MEASURED / f"{name}.json").read_text())["rows"]
+    return [row for row in recorded if row[key] not in {each[key] for each in rows}] + rows
 
 
 def main() -> None:
@@ -119,23 +140,27 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="WikiText-2's validation split, for the published figures")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--long", action="store_true", help="measure the gain after 20,000 steps")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="these contenders, or with --long these rules")
     args = parser.parse_args()
+    known = LONG_RUNS if args.long else CONTENDERS
+    if not set(names := args.only or list(known)) <= set(known):
+        parser.error(f"--only takes some of {list(known)}")
     ids = read_words(args.text)
     if args.long:
-        report("gain", _long_rows(ids, args.seeds), keep=args.text is not None)
+        report("gain", _with_recorded("gain", "rule", _long_rows(ids, args.seeds, names)), keep=args.text is not None)
         return
     rows = []
     for beta2 in (0.999, 0.95):
         runs = []
         for seed in range(args.seeds):
             print(f"beta2 {beta2}, seed {seed}", flush=True)
-            runs.append(shadow_test(ids, beta2, seed))
-        for name in CONTENDERS:
+            runs.append(shadow_test(ids, beta2, seed, names))
+        for name in names:
             step_errors, drifts = zip(*(run[name] for run in runs), strict=True)
             rows.append(
                 {"beta2": beta2, "optimizer": name, "step error": summary(step_errors), "drift": summary(drifts)}
             )
-    report("fidelity", rows, keep=args.text is not None)
+    report("fidelity", _with_recorded("fidelity", "optimizer", rows), keep=args.text is not None)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ class Row(NamedTuple):
     against: str = "torch"
 
 
+_FACTORED = ours(cls=leanadam.AdamWFactored, factor_embeddings=True)
+
 ROWS = [
     *(Row(state, ours(state=state)) for state in FORMATS),
     Row("int8, AVX2", ours("avx2", state="int8")),
@@ -43,6 +45,9 @@ ROWS = [
     Row("Lion8bit", ours(cls=leanadam.Lion8bit), against="int8"),
     Row("Lion8bit, AVX2", ours("avx2", cls=leanadam.Lion8bit), against="int8, AVX2"),
     Row("Lion8bit, bf16 weights", ours(cls=leanadam.Lion8bit), torch.bfloat16, against="int8, bf16 weights"),
+    Row("AdamWFactored", _FACTORED, against="int8"),
+    Row("AdamWFactored, AVX2", ours("avx2", cls=leanadam.AdamWFactored, factor_embeddings=True), against="int8, AVX2"),
+    Row("AdamWFactored, bf16 weights", _FACTORED, torch.bfloat16, against="int8, bf16 weights"),
     Row("fp32, bf16 weights, exact", ours(weights="exact"), torch.bfloat16),
     Row("AdamWScale, bf16 weights, Kahan", ours(cls=leanadam.AdamWScale, kahan_sum=True), torch.bfloat16),
     Row("optimi, bf16 weights, Kahan", contenders.OPTIMI_KAHAN, torch.bfloat16),
