@@ -286,6 +286,8 @@ _TABLE = (
     Variant("adamw_scale", AdamWScaleConfig, "Steps scaled by each tensor's RMS"),
     Variant("lean_adamw", AdamWConfig, "Any combination, by options"),
     Variant("lean_lion", LionConfig, "Lion, in any combination"),
+    Variant("lean_muon", MuonConfig, "Muon for hidden matrices and AdamW for the rest, in any combination"),
+    Variant("muon_8bit", Muon8bitConfig, "Muon for hidden matrices and AdamW for the rest, with 8-bit state"),
 )
 
 

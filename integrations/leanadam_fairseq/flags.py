@@ -22,18 +22,24 @@ def dataclass_for(config: type[leanadam.Config]) -> type:
     hints = typing.get_type_hints(config)
     fields: list[Any] = [("lr", typing.List[float], II("optimization.lr"))]  # noqa: UP006 (fairseq reads the type's name)
     for field in _offered(config):
-        default = {"betas": str(field.default), "weight_decay": 0.0}.get(field.name, field.default)  # as stock `adam`'s
+        default = str(field.default) if isinstance(field.default, tuple) else field.default
+        default = 0.0 if field.name == "weight_decay" else default  # both as stock `adam`'s
         metadata = {"help": f"{config.options()[field.name]} (default: {default})"}
         kind = _kind(hints[field.name], default)
         fields.append(
-            (_RENAMED.get(field.name, field.name), kind, dataclasses.field(default=default, metadata=metadata))
+            (_flag(config, field.name), kind, dataclasses.field(default=default, metadata=metadata))
         )
     return dataclasses.make_dataclass(f"Lean{config.__name__}", fields, bases=(FairseqDataclass,))
 
 
 def read(config: type[leanadam.Config], cfg: Any) -> leanadam.Config:
-    options = {field.name: getattr(cfg, _RENAMED.get(field.name, field.name)) for field in _offered(config)}
+    options = {field.name: getattr(cfg, _flag(config, field.name)) for field in _offered(config)}
     return config.parse(options, lr=next(iter(cfg.lr)) if isinstance(cfg.lr, Iterable) else cfg.lr)
+
+
+def _flag(config: type[leanadam.Config], name: str) -> str:
+    """Where a variant has an `adam_eps` beside its own `eps`, each keeps its name."""
+    return name if _RENAMED.get(name) in config.options() else _RENAMED.get(name, name)
 
 
 def _offered(config: type[leanadam.Config]) -> list[dataclasses.Field[Any]]:

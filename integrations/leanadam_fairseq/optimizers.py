@@ -12,6 +12,7 @@ from torch import Tensor
 import leanadam
 from leanadam_fairseq import flags
 from leanadam_fairseq.fully_sharded import mark_flat_shards
+from leanadam_fairseq.grouping import grouped
 
 
 class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
@@ -23,7 +24,7 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
         params = list(params)
         if self.supports_flat_params:  # or else fairseq refuses them itself
             mark_flat_shards(params)
-        optimizer: Any = self._config.build(params, announce=True)
+        optimizer: Any = self._config.build(grouped(self._config, params), announce=True)
         # Or --memory-efficient-fp16 would put the checkpoint's own tensors in place of the loaded state.
         optimizer.disable_mem_eff_fp16_loading_hack = True
         self._optimizer = optimizer
@@ -70,14 +71,20 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
 
     def _load_share(self, state_dict: dict[str, Any]) -> None:
         """The wrapper's own loader would take the state to the device, and prefer the saved `state` option."""
-        (saved,), (whole,), (share,) = state_dict["param_groups"], self.param_groups, self._local.param_groups
-        if len(saved["params"]) != len(whole["params"]):
-            raise ValueError(f"The checkpoint has {len(saved['params'])} parameters, not {len(whole['params'])}.")
-        key_of = dict(zip(whole["params"], saved["params"], strict=True))
-        keys = [key_of[param] for param in share["params"]]
+        saved, wholes, shares = state_dict["param_groups"], self.param_groups, self._local.param_groups
+        saved_sizes, sizes = (" + ".join(str(len(group["params"])) for group in each) for each in (saved, wholes))
+        if saved_sizes != sizes:
+            raise ValueError(f"The checkpoint has {saved_sizes} parameters, not {sizes}.")
+        key_of = dict(zip(self.params, (key for group in saved for key in group["params"]), strict=True))
+        groups = [
+            {**group, "params": [key_of[param] for param in share["params"]]}
+            for group, share in zip(saved, shares, strict=True)
+        ]
+        keys = [key for group in groups for key in group["params"]]
         state = {key: state_dict["state"][key] for key in keys if key in state_dict["state"]}
-        self._local.load_state_dict({"state": state, "param_groups": [{**saved, "params": keys}]})
-        whole.update({key: value for key, value in share.items() if key != "params"})
+        self._local.load_state_dict({"state": state, "param_groups": groups})
+        for whole, share in zip(wholes, shares, strict=True):
+            whole.update({key: value for key, value in share.items() if key != "params"})
 
 
 def register() -> None:

@@ -9,6 +9,7 @@ from fairseq.optim import OPTIMIZER_REGISTRY
 from fairseq.trainer import Trainer
 
 import leanadam
+from leanadam_fairseq.grouping import for_model_of
 from leanadam_fairseq.optimizers import LeanOptimizer
 
 
@@ -17,7 +18,8 @@ def extend() -> None:
 
     @functools.wraps(stock)
     def build_optimizer(trainer: Any) -> None:
-        stock(trainer)
+        with for_model_of(trainer):
+            stock(trainer)
         if trainer.cfg.optimizer._name in leanadam.VARIANTS:
             _refuse_what_would_fail_later(trainer)
             _accept_any_adam(trainer)

@@ -1,0 +1,40 @@
+"""Groups for a variant that goes by the model's modules, as Muon does. fairseq gives an optimizer only a flat list."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+import leanadam
+
+_trainer: ContextVar[Any] = ContextVar("trainer", default=None)
+
+
+@contextlib.contextmanager
+def for_model_of(trainer: Any) -> Iterator[None]:
+    token = _trainer.set(trainer)
+    try:
+        yield
+    finally:
+        _trainer.reset(token)
+
+
+def grouped(config: leanadam.Config, params: list[Tensor]) -> Any:
+    """`params` are the trainer's trainable parameters, or under `--fp16` and `--bf16` fp32 copies in their order."""
+    if not config.needs_model():
+        return params
+    name = config.optimizer_class.__name__
+    if (trainer := _trainer.get()) is None:
+        raise RuntimeError(f"{name} groups the parameters by the model's modules: let fairseq's Trainer build it.")
+    if trainer.is_fsdp:
+        raise ValueError(f"{name} needs whole matrices, and --ddp-backend fully_sharded splits them: use pytorch_ddp.")
+    own = [each for part in (trainer.model, trainer.criterion) for each in part.parameters() if each.requires_grad]
+    if [each.shape for each in own] != [each.shape for each in params]:
+        raise ValueError(f"{name} needs whole matrices, and --fp16 flattens them: add --fp16-no-flatten-grads.")
+    copies = dict(zip(own, params, strict=True))
+    groups: Any = config.groups(trainer.model, own)
+    return [group | {"params": [copies[each] for each in group["params"]]} for group in groups]
