@@ -22,7 +22,7 @@ def group_of(optimizer):
 @pytest.mark.parametrize("variant", leanadam.VARIANTS.values(), ids=leanadam.VARIANTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_config_has_its_optimizers_defaults_and_is_public(variant, dtype):
-    config, params = variant.config(), make_params(dtype)
+    config, params = variant.config(), make_params(dtype)[:2]
     assert group_of(config.build(params)) == group_of(config.optimizer_class(params))
     assert {variant.config.__name__, config.optimizer_class.__name__} <= set(leanadam.__all__)
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -82,6 +82,7 @@ def add_file(name, kind, *states):
         shape = (shape[0], 1) if state == "fp64" else shape  # every size has this format, and small ones save space
         params = [torch.nn.Parameter(values(shape, 0, torch.float64 if state == "fp64" else torch.bfloat16))]
         options = {"state": "fp32" if state == "fp64" else state, "weights": next(modes), "seed": 11, "lr": 2**-7}
+        options |= {"ns_steps": 0} if kind == "Muon" else {}  # a matmul's bits depend on the machine
         optimizer = getattr(leanadam, kind)(params, **options)
         step(step(optimizer, 0), 1)
         cases[f"{state} {shape}"] = {"class": kind, "checkpoint": snapshot(optimizer), "moments": moments_of(optimizer)}

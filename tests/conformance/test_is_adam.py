@@ -76,7 +76,7 @@ def test_every_variant_follows_its_rule(case):
     options = {"lr": 0.2 if scaled else 0.01, "weight_decay": 0.1, "betas": (0.9, 0.9), "eps": 1e-4}
     optimizer = case.build(params, **options)
     documented = {
-        "rule": "rms_scaled" if scaled else "lion" if case.is_lion else "adam",
+        "rule": "rms_scaled" if scaled else "lion" if case.is_lion else "muon" if case.is_muon else "adam",
         "decoupled_weight_decay": case.variant not in WITH_L2_DECAY,
         "bias_correction": True,
         "amsgrad": case.amsgrad,
@@ -90,6 +90,7 @@ def test_every_variant_follows_its_rule(case):
         optimizer.step()
     for param, start, expected, report in zip(params, starts, exact.weights, optimizer.memory().tensors, strict=True):
         budget = (LION_STATE_BUDGET if case.is_lion else STATE_BUDGET)[report.format] + WEIGHT_BUDGET[case.dtype]
+        budget += 0.02 * (case.is_muon and param.ndim > 1)  # its iteration is in bf16
         assert relative_error(param - start, expected - start) < budget
 
 

@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import leanadam
+from support.cases import builder
 from support.training import assert_same, give_gradients, make_params, params_of, snapshot, train
 
-every_variant = pytest.mark.parametrize(
-    "build", [v.config().build for v in leanadam.VARIANTS.values()], ids=leanadam.VARIANTS
-)
+every_variant = pytest.mark.parametrize("build", list(map(builder, leanadam.VARIANTS)), ids=leanadam.VARIANTS)
+# tests/rules/test_muon.py does the same with Muon's options.
+_WITH_BETAS = [name for name, variant in leanadam.VARIANTS.items() if "betas" in variant.config.options()]
+every_variant_with_betas = pytest.mark.parametrize("build", list(map(builder, _WITH_BETAS)), ids=_WITH_BETAS)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ def test_a_duplicate_goes_on_alike_and_apart(case, duplicate):
     assert_same(snapshot(train(original, 2, first=2)), snapshot(twin))
 
 
-@every_variant
+@every_variant_with_betas
 @pytest.mark.parametrize("lr", [0.5, torch.tensor(0.5)], ids=["float", "tensor"])
 def test_a_scheduler_sets_the_rate_and_the_betas(build, lr):
     scheduled, by_hand = build(make_params(), lr=copy.copy(lr) * 1), build(make_params())
@@ -95,7 +97,7 @@ def test_a_grad_scaler_unscales_and_skips(build):
     assert_same(snapshot(scaled), snapshot(plain))
 
 
-@every_variant
+@every_variant_with_betas
 @pytest.mark.parametrize(
     "change",
     [

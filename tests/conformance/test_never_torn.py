@@ -39,7 +39,8 @@ def test_an_exception_leaves_each_parameter_whole(case):
         optimizer = before_a_step(case.build)
         with failing_launch(after=launches), pytest.raises(torch.OutOfMemoryError):
             optimizer.step()
-        assert assert_each_is_of_one_step(optimizer, before, snapshot(stepped)) > 0
+        # Muon's first launches change nothing. Its own tests go on to the later ones.
+        assert assert_each_is_of_one_step(optimizer, before, snapshot(stepped)) > 0 or case.is_muon
 
 
 @pytest.mark.parametrize("state", ["int4", "lossless"])

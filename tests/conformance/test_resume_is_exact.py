@@ -57,10 +57,11 @@ def test_loading_rewinds_an_optimizer_that_has_gone_further(case):
 
 def test_a_checkpoint_names_its_format_and_has_the_one_set_of_group_keys(case):
     checkpoint = snapshot(train(case.build(make_params(case.dtype)), 1))
-    assert set(checkpoint["param_groups"][0]) == {
-        *("params", "lr", "betas", "weight_decay", "maximize", "rule", "state", "weights", "block_size", "seed"),
-        *(() if case.is_lion else ("eps", "amsgrad", "decoupled_weight_decay", "bias_correction")),
-    }
+    shared = {"params", "lr", "weight_decay", "maximize", "rule", "state", "weights", "block_size", "seed"}
+    adam = {"betas", "eps", "amsgrad", "decoupled_weight_decay", "bias_correction"}
+    muon = {"momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn", "stacked", "transposed"}
+    expected = [muon, adam] if case.is_muon else [{"betas"}] if case.is_lion else [adam]
+    assert [set(group) for group in checkpoint["param_groups"]] == [shared | own for own in expected]
     assert len({entry["stream"] for entry in checkpoint["state"].values()}) == 3
     for entry in checkpoint["state"].values():
         assert (entry["version"], entry["step"].shape) == (1, ())

@@ -12,14 +12,19 @@ from support.training import assert_same, give_gradients, make_params, params_of
 def test_an_element_that_never_had_a_gradient_stays_put(case, eps):
     params, starts = make_params(case.dtype), make_params(case.dtype)
     optimizer = case.build(params, lr=0.1, weight_decay=0, eps=eps)
+
+    def idle(tensor):
+        """Muon mixes a matrix's elements, so there it takes a whole row."""
+        return (tensor if case.is_muon else tensor.view(-1))[::3]
+
     for step in range(4):
         give_gradients(params, step)
         for param in params:
-            param.grad.view(-1)[::3] = 0
+            idle(param.grad).zero_()
         optimizer.step()
     for param, start in zip(params, starts, strict=True):
-        assert_same(param.view(-1)[::3], start.view(-1)[::3])
-        assert not any(moment.view(-1)[::3].any() for moment in optimizer.moments(param))
+        assert_same(idle(param), idle(start))
+        assert not any(idle(moment).any() for moment in optimizer.moments(param))
 
 
 @pytest.mark.parametrize("size", [1e-18, 1e-21, 1e-25])
@@ -31,8 +36,8 @@ def test_a_gradient_whose_square_underflows_takes_no_huge_step_at_an_eps_of_zero
 
 
 def test_a_positive_second_moment_never_decodes_to_zero(case):
-    if case.is_lion:
-        pytest.skip("Lion has no second moment")
+    if case.is_lion or case.is_muon:
+        pytest.skip("it has no second moment")
     (param,) = make_params(case.dtype, [(64, 128)])
     exponents = (-7, 4) if case.dtype == torch.float16 else (-17, 17)
     spread = torch.logspace(*exponents, 128).expand(32, -1)  # within blocks, and then from block to block
@@ -77,7 +82,8 @@ def test_a_non_finite_norm_skips_the_whole_step(case, inside_step):
 def test_a_rate_of_zero_changes_no_weight(case):
     optimizer = train(case.build(make_params(case.dtype), weight_decay=0.1), 2)
     before = snapshot(optimizer)["weights"]
-    optimizer.param_groups[0]["lr"] = 0.0
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
     assert_same(params_of(train(optimizer, 2, first=2)), before)
 
 

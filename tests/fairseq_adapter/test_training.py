@@ -57,6 +57,16 @@ def test_flags_reach_the_optimizer(data, tmp_path):
     assert [group[key] for key in keys] == [0.003, (0.8, 0.9), 1e-3, 0.25, "fp16", True, 64, False, "kahan", 7]
 
 
+def test_muon_groups_fp32_masters_by_the_model_and_takes_adams_flags(data, tmp_path):
+    flags = "--adam-betas (0.8,0.9) --adam-eps 1e-3 --ns-coefficients (3,-4,2) --nesterov False --eps 1e-5"
+    train(data, tmp_path, f"--optimizer lean_muon --fp16 --fp16-no-flatten-grads --fp16-init-scale 4 {flags}")
+    muon, adam = outcome(tmp_path)["param_groups"]
+    assert len(muon["params"]) == 3 * 4 + 2 * 2  # of attention, and of the feed-forward layers
+    keys = ("adjust_lr_fn", "ns_coefficients", "nesterov", "eps")
+    assert [muon[key] for key in keys] == ["match_rms_adamw", (3, -4, 2), False, 1e-5]
+    assert (adam["rule"], adam["betas"], adam["eps"]) == ("adam", (0.8, 0.9), 1e-3)
+
+
 def test_no_flag_is_one_of_fairseqs_own():
     from fairseq import models, optim, options, registry, tasks
 
@@ -82,6 +92,7 @@ def test_no_flag_is_one_of_fairseqs_own():
         ("--optimizer cpu_adam --adam-betas (0.9,__import__('os').getpid())", ValueError, "not a number"),
         ("--optimizer lean_adamw --state int9", ValueError, "Did you mean 'int8'"),
         ("--optimizer adamw_scale --fp16", RuntimeError, "--fp16-no-flatten-grads"),
+        ("--optimizer muon_8bit --fp16", ValueError, "whole matrices.*--fp16-no-flatten-grads"),
     ],
 )
 def test_refusals(data, tmp_path, monkeypatch, flags, error, message):

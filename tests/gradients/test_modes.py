@@ -76,7 +76,8 @@ def test_without_accumulation_no_bit_differs_from_keeping(name, gradients):
     for mode in ("keep", gradients):
         model = Awkward().bfloat16()
         config = leanadam.VARIANTS[name].config
-        optimizer = config(gradients=mode, amsgrad="amsgrad" in config.options()).build(model.parameters())
+        config = config(gradients=mode, amsgrad="amsgrad" in config.options())
+        optimizer = config.build(config.groups(model))
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         optimizer.register_step_post_hook(lambda *_, schedule=schedule: schedule.step())
         outcomes.append([fit(model, optimizer), optimizer.moments(model.tied), optimizer.moments(model.rare)])

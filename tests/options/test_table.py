@@ -63,11 +63,11 @@ def test_a_config_has_every_option_that_text_can_give():
 @pytest.mark.parametrize("variant", leanadam.VARIANTS.values(), ids=leanadam.VARIANTS)
 def test_a_variants_config_has_its_classs_defaults_and_help_for_each(variant):
     config = variant.config()
-    by_config, by_class = config.build(make_params()), config.optimizer_class(make_params())
+    by_config, by_class = config.build(make_params()[:2]), config.optimizer_class(make_params()[:2])
     assert (by_config.defaults, by_config.memory()) == (by_class.defaults, by_class.memory())
     assert all(config.options().values())
-    with pytest.raises(TypeError, match="momentum"):
-        config.optimizer_class(make_params(), momentum=0.9)
+    with pytest.raises(TypeError, match="dampening"):
+        config.optimizer_class(make_params(), dampening=0.9)
 
 
 def table_for_the_manual():

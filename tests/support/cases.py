@@ -55,19 +55,37 @@ class Case:
     def is_lion(self):
         return self.variant.startswith("lean_lion")
 
+    @property
+    def is_muon(self):
+        return "muon" in self.variant
+
     def build(self, params, **overrides):
         name, *choices = self.variant.split(":")
         options = {key: value for key, value in vars(self).items() if key not in ("variant", "dtype")}
         options |= dict(zip(("state", "placement"), choices, strict=False))
         options |= {"offload_dir": tempfile.gettempdir()} if "disk" in choices else {}
-        lacking = ("eps", "amsgrad") if self.is_lion else ()
+        lacking = ("eps", "amsgrad") if self.is_lion else ("amsgrad",) if self.is_muon else ()
         options = {key: value for key, value in (options | overrides).items() if key not in lacking}
-        return build(leanadam.VARIANTS[name].config().build, params, **options)
+        if self.is_muon:
+            options = {f"adam_{key}" if key in ("betas", "eps") else key: value for key, value in options.items()}
+            options["adjust_lr_fn"] = "match_rms_adamw"
+        return build(builder(name), params, **options)
+
+
+def builder(name):
+    """A variant's `build`, for tensors of no model. Under Muon the vectors get AdamW, and the order stays."""
+    config = leanadam.VARIANTS[name].config()
+
+    def grouped(params, **options):
+        runs = itertools.groupby(params, lambda param: "muon" if param.ndim > 1 else "adam")
+        return config.build([{"params": list(run), "rule": rule} for rule, run in runs], **options)
+
+    return grouped if config.needs_model() else config.build
 
 
 _AXES = (
     [
-        *(name for name in leanadam.VARIANTS if not name.startswith("lean_")),
+        *(name for name in leanadam.VARIANTS if not name.startswith(("lean_", "muon"))),
         *(f"lean_adamw:{state}" for state in FORMATS),
         "lean_adamw:fp32:disk",
         "lean_adamw:int8:disk",
@@ -100,10 +118,17 @@ _LION = [
     Case("lean_lion:int8:disk", COMPILED_BACKENDS[-1], torch.bfloat16, "nearest", False, True, None, 96),
     Case("lean_lion:int8", "triton", torch.bfloat16, "stochastic", False, False, None, None),
 ]
+_MUON = [
+    Case("lean_muon:fp32", COMPILED_BACKENDS[-1], torch.float16, "kahan", False, True, None, None),
+    Case("lean_muon:bf16:cpu", "torch", torch.bfloat16, "exact", False, False, 0.5, None),
+    Case("lean_muon:int8:disk", COMPILED_BACKENDS[1], torch.bfloat16, "residual", False, False, None, 96),
+    Case("muon_8bit", COMPILED_BACKENDS[1], torch.float32, "auto", False, False, 0.5, None),
+    Case("muon_8bit", "triton", torch.bfloat16, "stochastic", False, False, None, None),
+]
 
 
 def all_cases():
-    lion = itertools.product({case.variant: None for case in _LION}, *_AXES[1:4], [False], *_AXES[5:])
+    lion = itertools.product({case.variant: None for case in _LION + _MUON}, *_AXES[1:4], [False], *_AXES[5:])
     return [Case(*values) for values in (*itertools.product(*_AXES), *lion)]
 
 
@@ -127,4 +152,4 @@ def pairwise():
         best = max(candidates, key=lambda values: len(pairs(values) & missing))
         missing -= pairs(best)
         chosen.append(Case(*best))
-    return chosen + [case for case in _EMULATED + _LION if case.backend in BACKENDS]
+    return chosen + [case for case in _EMULATED + _LION + _MUON if case.backend in BACKENDS]

@@ -27,6 +27,13 @@ class Transcription:
             update = torch.sign(beta1 * moments[0] + (1 - beta1) * g)
             moments[0] = beta2 * moments[0] + (1 - beta2) * g
             return p - lr * (update + decay * p)
+        if group["rule"] == "muon" and p.ndim > 1:
+            moments[0] = 0.95 * moments[0] + 0.05 * g
+            x = (0.95 * moments[0] + 0.05 * g).flatten(1)
+            left, values, right = torch.linalg.svd(x / x.norm(), full_matrices=False)
+            for _ in range(5):
+                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            return p - lr * (0.2 * math.sqrt(max(x.shape)) * (left * values @ right).view_as(p) + decay * p)
         if not group["decoupled_weight_decay"]:
             g, decay = g + decay * p, 0
         m = moments[0] = beta1 * moments[0] + (1 - beta1) * g
@@ -34,7 +41,7 @@ class Transcription:
         if group["amsgrad"]:
             v = moments[2] = torch.maximum(moments[2], v)
         first, second = (1 - beta1**self.steps, 1 - beta2**self.steps) if group["bias_correction"] else (1, 1)
-        if group["rule"] == "adam":
+        if group["rule"] in ("adam", "muon"):
             return p * (1 - lr * decay) - lr * (m / first) / ((v / second).sqrt() + eps)
         size = lr * max(1e-3, p[p.isfinite()].square().mean().sqrt().item()) * math.sqrt(second) / first
         return (p - size * m / (v.sqrt() + eps)) * (1 - lr * decay)
