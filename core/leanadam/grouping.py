@@ -6,7 +6,7 @@ A tensor goes to Muon only if its module is known to multiply by it. Whatever is
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,11 +15,11 @@ from torch.optim.optimizer import ParamsT
 from leanadam.tensors.flat import is_flattened
 from leanadam.tensors.shards import is_distributed
 
-_Kind = tuple[tuple[str, Any], ...]
+Kind = tuple[tuple[str, Any], ...]
 """The keys that a parameter's group needs."""
 
-_MATRIX: _Kind = (("rule", "muon"),)
-_ADAM: _Kind = (("rule", "adam"),)
+MATRIX: Kind = (("rule", "muon"),)
+ADAM: Kind = (("rule", "adam"),)
 _TRANSPOSED, _STACKED, _FLATTENED = ("transposed", True), ("stacked", True), ("stacked", False)
 
 _HEADS = ("head", "classifier", "score", "qa_outputs", "output_projection")
@@ -35,7 +35,7 @@ def muon_groups(model: nn.Module, params: ParamsT | None = None, *, adam: Iterab
         adam: Parts of the names of more parameters that are to get AdamW.
     """
     _refuse_shards(model)
-    kinds = _kinds(model, [adam] if isinstance(adam, str) else list(adam))
+    kinds = kinds_in(model, [adam] if isinstance(adam, str) else list(adam))
     given: list[Any] = list(model.parameters() if params is None else params)
     groups = given if given and isinstance(given[0], dict) else [{"params": given}]
     parts = [part for group in groups for part in ([group] if "rule" in group else _divided(group, kinds))]
@@ -45,46 +45,46 @@ def muon_groups(model: nn.Module, params: ParamsT | None = None, *, adam: Iterab
     return parts
 
 
-def _divided(group: dict[str, Any], kinds: dict[Tensor, _Kind]) -> list[dict[str, Any]]:
+def _divided(group: dict[str, Any], kinds: dict[Tensor, Kind]) -> list[dict[str, Any]]:
     items: list[Any] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
     if "param_names" in group:
         items = list(zip(group["param_names"], items, strict=True))
-    parts: dict[_Kind, list[Any]] = {}
+    parts: dict[Kind, list[Any]] = {}
     for item in items:
-        parts.setdefault(kinds.get(item[1] if isinstance(item, tuple) else item, _ADAM), []).append(item)
+        parts.setdefault(kinds.get(item[1] if isinstance(item, tuple) else item, ADAM), []).append(item)
     options = {key: value for key, value in group.items() if key != "param_names"}
-    return [options | dict(kind) | {"params": parts[kind]} for kind in sorted(parts, key=lambda kind: kind == _ADAM)]
+    return [options | dict(kind) | {"params": parts[kind]} for kind in sorted(parts, key=lambda kind: kind == ADAM)]
 
 
-def _kinds(model: nn.Module, adam: list[str]) -> dict[Tensor, _Kind]:
+def kinds_in(model: nn.Module, adam: Sequence[str] = ()) -> dict[Tensor, Kind]:
     """A tied weight gets AdamW if it would under any of its names."""
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     if unmatched := [part for part in adam if not any(part in name for name in names)]:
         raise ValueError(f"adam has {unmatched}, which is in no parameter's name.")
-    kinds = {param: _ADAM for head in _heads(model) for param in head.parameters()}
+    kinds = {param: ADAM for head in _heads(model) for param in head.parameters()}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, param in module.named_parameters(path, recurse=False):
-            if kinds.get(param) != _ADAM:
-                kinds[param] = _ADAM if any(part in name for part in adam) else _kind(module, name, param)
+            if kinds.get(param) != ADAM:
+                kinds[param] = ADAM if any(part in name for part in adam) else _kind(module, name, param)
     return kinds
 
 
-def _kind(module: nn.Module, name: str, param: Tensor) -> _Kind:
+def _kind(module: nn.Module, name: str, param: Tensor) -> Kind:
     own_name, owner = name.rpartition(".")[2], type(module).__name__
     if param.ndim < 2 or "bias" in own_name or "embed" in name.lower():
-        return _ADAM
+        return ADAM
     if isinstance(module, nn.modules.conv._ConvNd):
         is_hidden = own_name == "weight" and module.groups == 1 and module.in_channels > _MOST_INPUT_CHANNELS
-        kind = (*_MATRIX, _FLATTENED, *[_TRANSPOSED] * module.transposed)
-        return kind if is_hidden and len(param) > 1 else _ADAM
+        kind = (*MATRIX, _FLATTENED, *[_TRANSPOSED] * module.transposed)
+        return kind if is_hidden and len(param) > 1 else ADAM
     if min(param.shape[-2:]) == 1:
-        return _ADAM
+        return ADAM
     if param.ndim == 3 and "expert" in f"{name} {owner}".lower():
-        return (*_MATRIX, _STACKED, *[_TRANSPOSED] * bool(getattr(module, "is_transposed", False)))
+        return (*MATRIX, _STACKED, *[_TRANSPOSED] * bool(getattr(module, "is_transposed", False)))
     multiplies = isinstance(module, nn.Linear | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase)
     if param.ndim == 2 and "weight" in own_name and (multiplies or "Linear" in owner or owner == "Conv1D"):
-        return (*_MATRIX, *[_TRANSPOSED] * (owner == "Conv1D"))  # Hugging Face's, which has a row for each input
-    return _ADAM
+        return (*MATRIX, *[_TRANSPOSED] * (owner == "Conv1D"))  # Hugging Face's, which has a row for each input
+    return ADAM
 
 
 def _heads(model: nn.Module) -> Iterator[nn.Module]:

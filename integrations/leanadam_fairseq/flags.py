@@ -26,9 +26,7 @@ def dataclass_for(config: type[leanadam.Config]) -> type:
         default = 0.0 if field.name == "weight_decay" else default  # both as stock `adam`'s
         metadata = {"help": f"{config.options()[field.name]} (default: {default})"}
         kind = _kind(hints[field.name], default)
-        fields.append(
-            (_flag(config, field.name), kind, dataclasses.field(default=default, metadata=metadata))
-        )
+        fields.append((_flag(config, field.name), kind, dataclasses.field(default=default, metadata=metadata)))
     return dataclasses.make_dataclass(f"Lean{config.__name__}", fields, bases=(FairseqDataclass,))
 
 

@@ -134,7 +134,20 @@ def test_lion_is_planned_in_the_formats_that_hold_it(capsys):
     assert all("lion" in line.lower() for line in row["lines"].values())
 
 
-@pytest.mark.parametrize("optimizer", ["lean_adamw", "lean_lion"])
+def test_muon_is_planned_with_its_groups_and_its_scratch(capsys):
+    model = make_network()
+    rows = leanadam.plan(model, "24GB", "64GB", optimizer="lean_muon").configurations
+    for row, adam in zip(rows[:2], leanadam.plan(model, "24GB", "64GB").configurations, strict=False):
+        report = leanadam.Muon(leanadam.muon_groups(model), **row.options).memory()
+        assert row.optimizer_device_bytes + row.optimizer_host_bytes == report.state_bytes
+        beside_state = [each.device_bytes - each.optimizer_device_bytes for each in (row, adam)]
+        assert beside_state[0] - beside_state[1] == report.scratch_bytes > 0
+    rows = planned(capsys, "8B", "--optimizer", "lean_muon", "--gpus", "2")["configurations"]
+    assert 4.4e9 < rows[1]["optimizer_device_bytes"] < 4.7e9  # 2 bytes for the embedding and the head, and else 1
+    assert all(row["options"].get("gradients") != "release" for row in rows)
+
+
+@pytest.mark.parametrize("optimizer", ["lean_adamw", "lean_lion", "lean_muon"])
 def test_every_line_to_paste_runs(tmp_path, monkeypatch, optimizer):
     monkeypatch.chdir(tmp_path)
     model = make_network()

@@ -81,7 +81,7 @@ def test_checkpoints_go_to_and_from_torch(tmp_path, capsys):
     assert_same(params_of(back), params_of(theirs))
     assert max(map(relative_error, movements(ours), movements(theirs))) < 0.02
 
-    cli.main(["convert", str(tmp_path / "theirs.pt"), str(tmp_path / "small.pt"), "--state", "int8"])
+    cli.main(["convert", str(tmp_path / "theirs.pt"), "-o", str(tmp_path / "small.pt"), "--to", "int8"])
     cli.main(["inspect", str(tmp_path / "small.pt")])
     assert "int8" in capsys.readouterr().out
     small = leanadam.Muon8bit(matrices())

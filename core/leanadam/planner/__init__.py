@@ -100,7 +100,7 @@ def plan_model(
         one_of("optimizer", optimizer, OPTIMIZERS),
     )
     refused = ("disk",) if ram is None and sys.platform == "win32" else ()
-    rows = [estimate(job, each) for each in configurations_for(job.optimizer) if each.get("placement") not in refused]
+    rows = [estimate(job, each) for each in configurations_for(job) if each.get("placement") not in refused]
     rows.sort(key=lambda row: (row.options.get("gradients") == "release", row.estimated_added_seconds))
     return PlanReport(
         model.parameters,

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from leanadam.checkpoint.entries import read_if_saved
-from leanadam.config import VARIANTS
+from leanadam.config import VARIANTS, Config
 from leanadam.formats import FORMATS
 from leanadam.formats.coding import choose_coding
 from leanadam.formats.stored import Stored
-from leanadam.options.groups import completed, read_group
+from leanadam.grouping import Kind
+from leanadam.options.groups import GROUP_KEYS, GroupOptions, completed, read_group
 from leanadam.options.settings import read_settings
 from leanadam.placement.ring import DEFAULT_BUFFER_BYTES
 from leanadam.planner.models import Model, Weight
 from leanadam.planner.report import Estimate
 from leanadam.planner.times import Volumes, added_seconds
 from leanadam.rules import RULES, Rule
+from leanadam.rules.transform import TransformedRule
 from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes, scratch_bytes
 from leanadam.step.stepper import Stepper
+from leanadam.step.transform import transform_scratch_bytes
 from leanadam.tensors.shards import Shard
 
 _GPU = torch.device("cuda")
@@ -64,10 +68,12 @@ class Job(NamedTuple):
     optimizer: str
 
 
-def configurations_for(optimizer: str) -> list[dict[str, str]]:
-    """Those whose format can hold the variant's state."""
-    kind = type(_rule_of(optimizer).buffers[0])
-    return [options for options in CONFIGURATIONS if kind in FORMATS[options["state"]].ids]
+def configurations_for(job: Job) -> list[dict[str, str]]:
+    """Those whose format can hold the variant's state. Ranks can't share out a transform under release."""
+    rule = _rule_of(job.optimizer)
+    refused = ("release",) if job.gpus > 1 and isinstance(rule, TransformedRule) else ()
+    held = (options for options in CONFIGURATIONS if type(rule.buffers[0]) in FORMATS[options["state"]].ids)
+    return [options for options in held if options.get("gradients") not in refused]
 
 
 def estimate(job: Job, options: dict[str, str]) -> Estimate:
@@ -89,7 +95,15 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
     # bitsandbytes expands each 4-bit matrix for the time of a product.
     expanded = max((weight.size * weight.dtype.itemsize for weight in counts if weight.scales), default=0)
     activations = _activation_bytes(job)
-    device = weights + expanded + gradients + optimizer["device"] + activations + _RUNTIME_DEVICE_BYTES
+    device = (
+        weights
+        + expanded
+        + gradients
+        + optimizer["device"]
+        + optimizer["transform"]
+        + activations
+        + _RUNTIME_DEVICE_BYTES
+    )
     host = job.gpus * (optimizer["host"] + _RUNTIME_HOST_BYTES)
     passes = 1 + job.checkpointing  # through a frozen weight. A trained one takes another, for its gradient
     volumes = Volumes(
@@ -98,6 +112,7 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
         largest_share=largest / _shard_bytes(trained, 1),
         backward_operations=2 * job.tokens * sum(n * each.size * (passes + each.trains) for each, n in counts.items()),
         gpus=job.gpus,
+        passes=2 if optimizer["transform"] else 1,
     )
     return Estimate(
         options=dict(options),
@@ -119,13 +134,15 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
 def optimizer_bytes(
     weights: tuple[Weight, ...], ranks: int, options: dict[str, str], optimizer: str = "lean_adamw"
 ) -> Counter[str]:
-    """By tier, as the first rank's `memory()` gives them. Also the `torch` backend's scratch, and offloaded state."""
+    """By tier, as the first rank's `memory()` gives them. Also offloaded state, and both kinds of scratch."""
     stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
-    storage = read_group(completed({"rule": _rule_of(optimizer).name}, options)).storage
     trained = [weight for weight in weights if weight.trains]
+    groups = {kind: _group_of(optimizer, kind, options) for kind in {weight.kind for weight in trained}}
     tiers, states = Counter[str](), {}
     for weight, count in Counter(trained).items():
-        coding = choose_coding(storage, weight.shape, weight.dtype, stepper.placement.automatic_weights)
+        coding = choose_coding(
+            groups[weight.kind].storage, weight.shape, weight.dtype, stepper.placement.automatic_weights
+        )
         shard = Shard.whole(weight.shape)._replace(local_shape=weight.on_first_of(ranks).shape)
         states[weight] = Stored.empty(coding, shard, _GPU, weight.dtype)
         tiers.update({tier: count * size for tier, size in bytes_by_tier(states[weight], stepper.placement).items()})
@@ -134,8 +151,28 @@ def optimizer_bytes(
     enough = list(_enough_to_fill_buffers(in_order))
     tiers.update(forecast_buffer_bytes(stepper, enough))
     tiers["scratch"] = scratch_bytes(stepper, enough) if stepper.placement.updates_on(_GPU) == _GPU else 0
+    tiers["transform"] = _transform_bytes(trained, groups, ranks, stepper.gradients.steps_early)
     tiers["host"] += stepper.gradients.forecast_bytes(in_order)
     return tiers
+
+
+def _group_of(optimizer: str, kind: Kind, options: dict[str, str]) -> GroupOptions:
+    config = VARIANTS[optimizer].config
+    keys = {key: value for key, value in options.items() if key in GROUP_KEYS}
+    return read_group(completed(keys | (dict(kind) if config.needs_model() else {}), _defaults_of(config)))
+
+
+@functools.cache
+def _defaults_of(config: type[Config]) -> dict[str, Any]:
+    return config().build([{"params": []}], backend="torch").defaults
+
+
+def _transform_bytes(trained: list[Weight], groups: dict[Kind, GroupOptions], ranks: int, one_by_one: bool) -> int:
+    """On one GPU. The ranks of a sharded run also hold what they send and receive, which at most doubles it."""
+    transforms = {kind: each.transform for kind, each in groups.items() if each.transform}
+    stand_ins = {each: torch.empty(each.shape, device="meta") for each in set(trained) if each.kind in transforms}
+    pairs = [(stand_ins[weight], transforms[weight.kind]) for weight in trained if weight in stand_ins]
+    return transform_scratch_bytes(pairs, one_by_one) * (2 if ranks > 1 else 1)
 
 
 def _rule_of(optimizer: str) -> Rule:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from leanadam.grouping import ADAM, MATRIX
 from leanadam.options.checks import suggestion
 from leanadam.planner.models import Model, Weight
 
@@ -52,5 +53,5 @@ def with_lora(model: Model, rank: int, modules: tuple[str, ...], in_4_bits: bool
             weights[each.position] = weights[each.position]._replace(scales="int8")
         if each in adapted:
             shapes = (rank * each.stacked, each.inputs), (each.outputs, rank * each.stacked)
-            weights += [Weight(shape, torch.float32, True) for shape in shapes]
+            weights += [Weight(shape, torch.float32, True, kind=MATRIX if each.is_hidden else ADAM) for shape in shapes]
     return model._replace(weights=tuple(weights))

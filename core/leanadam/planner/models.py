@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
+from leanadam.grouping import ADAM, MATRIX, Kind, kinds_in
 from leanadam.tensors.layout import ceil_div
 
 _MOST_PARAMETERS = 10**13
@@ -21,6 +22,8 @@ class Weight(NamedTuple):
     trains: bool
     scales: Literal["fp32", "int8"] | None = None
     """Those of a weight that bitsandbytes holds in 4 bits, whose `dtype` is then the one that it is expanded to."""
+    kind: Kind = ADAM
+    """The keys of its group, under a variant that divides the parameters."""
 
     @classmethod
     def of(cls, param: nn.Parameter, dtype: torch.dtype | None) -> Weight:
@@ -70,7 +73,8 @@ class Model(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module, dtype: torch.dtype | None) -> Model:
-        weights = tuple(Weight.of(each, dtype) for each in module.parameters())
+        kinds = kinds_in(module)
+        weights = tuple(Weight.of(each, dtype)._replace(kind=kinds[each]) for each in module.parameters())
         if (count := sum(weight.size for weight in weights)) > _MOST_PARAMETERS:
             raise ValueError(f"{type(module).__name__} has {count:.3g} parameters, and the planner takes at most 10T.")
         vocabulary = max(
@@ -111,7 +115,10 @@ class Model(NamedTuple):
             Matrix(name, position, columns, rows, name in hidden, name in hidden)
             for position, (name, (rows, columns)) in enumerate(shapes.items())
         )
-        return cls(tuple(Weight(shape, dtype, True) for shape in shapes.values()), width, layers, vocabulary, matrices)
+        weights = (
+            Weight(shape, dtype, True, kind=MATRIX if name in hidden else ADAM) for name, shape in shapes.items()
+        )
+        return cls(tuple(weights), width, layers, vocabulary, matrices)
 
     @property
     def parameters(self) -> int:

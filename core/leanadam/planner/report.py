@@ -39,9 +39,12 @@ class Estimate:
         text = ", ".join(f"{key}={value}" for key, value in self.options.items())
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in self.options.items())
         arguments = f'optim_args="{text}"' + ", max_grad_norm=0" * (self.options.get("gradients") == "release")
-        name = self.optimizer
+        name, config = self.optimizer, VARIANTS[self.optimizer].config
+        built = f"leanadam.{config.optimizer_class.__name__}(model.parameters(), {keywords})"
+        if config.needs_model():
+            built = f"config = leanadam.{config.__name__}({keywords}); optimizer = config.build(config.groups(model))"
         lines = {
-            "PyTorch": f"leanadam.{VARIANTS[name].config.optimizer_class.__name__}(model.parameters(), {keywords})",
+            "PyTorch": built,
             "HF Trainer": f'leanadam_hf.register(); TrainingArguments(optim="{name}", {arguments})',
             "Lightning": f'leanadam_lightning.configure_optimizers(self, "{name}", {keywords})',
         }

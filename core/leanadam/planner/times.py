@@ -21,11 +21,13 @@ class Volumes(NamedTuple):
     """Of those, in the largest tensor."""
     backward_operations: float
     gpus: int
+    passes: int = 1
+    """Over the state and the gradients. The first of two only reads them, and writes a direction."""
 
 
 def added_seconds(options: dict[str, str], volumes: Volumes) -> float:
     """For a step with one micro-batch, beyond what it takes with state and gradients on the device."""
-    state, weights, largest_share, operations, gpus = volumes
+    state, weights, largest_share, operations, gpus, passes = volumes
     placement, gradients = options.get("placement", "device"), options.get("gradients", "keep")
 
     def copying(up: float, down: float) -> float:
@@ -39,8 +41,8 @@ def added_seconds(options: dict[str, str], volumes: Volumes) -> float:
     is_offloaded = gradients == "offload"
     seconds = beside_backward(copying(0, weights), ends=1) if is_offloaded else 0.0
     if placement in ("cpu", "disk"):
-        down = weights if is_offloaded else 2 * weights
-        in_memory = gpus * (weights + down + 3 * weights + 2 * state) / _HOST_MEMORY  # the copies, and the update
-        return seconds + max(copying(weights, down), in_memory, gpus * 2 * state / _DISK * (placement == "disk"))
-    swapping = copying(state + weights * is_offloaded, state)
+        up, down = passes * weights, (passes * (2 - is_offloaded) + passes - 1) * weights
+        in_memory = gpus * (up + down + passes * (3 * weights + 2 * state)) / _HOST_MEMORY  # the copies, and the update
+        return seconds + max(copying(up, down), in_memory, gpus * 2 * state / _DISK * (placement == "disk"))
+    swapping = copying(passes * (state + weights * is_offloaded), state)
     return seconds + (beside_backward(swapping, ends=2) if gradients == "release" else swapping)
