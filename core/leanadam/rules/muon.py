@@ -68,7 +68,10 @@ class NewtonSchulz(Transform):
         gram, polynomial = (matrices.new_empty(count, short, short) for _ in range(2))
         for _ in range(self.ns_steps):
             torch.bmm(*((x, x.mT) if rows == short else (x.mT, x)), out=gram)
-            torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)
+            if c:
+                torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)
+            else:  # on the CPU, torch 2.13's baddbmm gets an alpha of zero wrong
+                torch.mul(gram, b, out=polynomial)
             torch.baddbmm(x, *((polynomial, x) if rows == short else (x, polynomial)), beta=a, out=following)
             x, following = following, x
         torch.mul(x, self._rate_factor(rows, columns), out=matrices)
