@@ -22,7 +22,7 @@ from benchmarks.paired import REFERENCE, Builder, on_parameters, rows_of
 from benchmarks.results import MEASURED, environment, table
 
 SEEDS = 3
-STEPS = {"scratch": 600, "finetuning": 40}
+STEPS = {"scratch": 600, "finetuning": 20}
 
 
 def muon(optimizer_class: Any) -> Builder:

@@ -65,11 +65,11 @@ def choose(
         "eps": args.adam_epsilon,
         "weight_decay": args.weight_decay,
     }
+    config_class = type(optim) if isinstance(optim, leanadam.Config) else leanadam.VARIANTS[optim].config
+    options = {f"adam_{key}" if f"adam_{key}" in config_class.options() else key: options[key] for key in options}
     if isinstance(optim, leanadam.Config):
-        config_class, defaults = type(optim), type(optim)().keywords()
+        defaults = config_class().keywords()
         options |= {key: value for key, value in optim.keywords().items() if value != defaults[key]}
-    else:
-        config_class = leanadam.VARIANTS[optim].config
     options = {key: value for key, value in options.items() if key in config_class.options()}
     config = _with_embedding_state(config_class).parse(args.optim_args or "", **options)
     if config.weight_decay != args.weight_decay:
@@ -84,6 +84,11 @@ def choose(
             from leanadam_hf.regrouping import OverridesAsGroups
 
             return OverridesAsGroups, keywords | {"optimizer_class": optimizer_class}
+    if config.needs_model():
+        from leanadam_hf.regrouping import GroupedByModel, divided
+
+        divide = functools.partial(divided, config, model)
+        return GroupedByModel, keywords | {"optimizer_class": optimizer_class, "divide": divide}
     return optimizer_class, keywords
 
 

@@ -26,7 +26,7 @@ def through_backward(optimizer):
     for step in range(3):
         params = params_of(optimizer)
         grads = [gradient(each.shape, index, step).to(each.dtype).to(each.device) for index, each in enumerate(params)]
-        torch.autograd.backward([each * 1 for each in params], grads)
+        sum((param * grad).sum() for param, grad in zip(params, grads, strict=True)).backward()
         optimizer.step()
         optimizer.zero_grad()
     return on_host(optimizer)

@@ -271,6 +271,8 @@ trainer:
 @pytest.mark.parametrize("module", [Plain, WithCallable, WithConfig])
 def test_lightning_cli_builds_each_variant_from_yaml_saved_on_windows(tmp_path, monkeypatch, name, module):
     config = leanadam.VARIANTS[name].config
+    if config.needs_model():
+        pytest.skip("it takes no betas, and only its config groups a module's parameters")
     key = "optimizer:" if module is Plain else "model:\n  optimizer:"
     text = YAML % (key, (config if module is WithConfig else config.optimizer_class).__name__)
     (tmp_path / "run.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
