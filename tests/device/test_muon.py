@@ -8,6 +8,8 @@ from support.interrupts import assert_each_is_of_one_step, failing_launch
 from support.on_device import MIB, give_gradients_late, params_on, train_late
 from support.training import assert_same, gradient, params_of, snapshot
 
+pytestmark = pytest.mark.filterwarnings("ignore:torch_npu's fused")
+
 SHAPES = ((600, 301), (40, 130), (40, 130), (0, 5), (33,))
 
 

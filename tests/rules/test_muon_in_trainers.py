@@ -16,7 +16,9 @@ def test_hugging_faces_arguments_reach_both_rules(tmp_path, passes_model):
     model, args = make_model(), make_arguments(tmp_path, optim_args="momentum=0.5, embedding_state=fp32", **options)
     args.optim_args = args.optim_args if passes_model else "momentum=0.5"
     choice = leanadam_hf.optimizer_cls_and_kwargs("muon_8bit", args, model if passes_model else None)
-    optimizer = transformers.Trainer(model, args, train_dataset=rows(), optimizer_cls_and_kwargs=choice).create_optimizer()
+    optimizer = transformers.Trainer(
+        model, args, train_dataset=rows(), optimizer_cls_and_kwargs=choice
+    ).create_optimizer()
     keys = ("rule", "lr", "weight_decay", "eps", "betas", "momentum", "adjust_lr_fn")
     assert [[len(group["params"]), *map(group.get, keys)] for group in optimizer.param_groups] == [
         [4, "muon", 0.5, 0.25, 1e-7, None, 0.5, "match_rms_adamw"],
