@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,8 +91,10 @@ class PackedMarks(StandIn):
     def share_memory_(self) -> Tensor:
         return self  # each process has the marks already
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: Any) -> Any:
         """Whoever cuts up every tensor of an entry would save codes that can't be read back."""
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
         raise RuntimeError(
             f"This entry holds the codes of state='{getattr(self.keeper, 'format_name', None)}', which can't be cut "
             f"up. {WAY_OUT}. If DeepSpeed is saving it, set its elastic_checkpoint to false."
