@@ -35,6 +35,10 @@ def build(gpu, factory=leanadam.AdamW8bit, lr=None, **options):
     return factory([{"params": [first], "lr": lr}, {"params": others, "betas": (0.8, 0.99)}], **options)
 
 
+def muon(groups, **options):
+    return leanadam.Muon8bit([groups[0], groups[1] | {"rule": "adam"}], adjust_lr_fn="match_rms_adamw", **options)
+
+
 def prepare(optimizer, step):
     """Writes the step's rate and gradients, in place where they exist."""
     optimizer.param_groups[0]["lr"].fill_(RATES[step])
@@ -64,6 +68,7 @@ def finished(optimizer):
         (leanadam.Adam8bit, {"weight_decay": 0.1, "maximize": True, "bias_correction": False}),
         (leanadam.AdamWScale, {"state": "int8", "weight_decay": 0.1}),
         (leanadam.Lion8bit, {"weight_decay": 0.1, "maximize": True}),
+        (muon, {"maximize": True, "weights": "stochastic"}),
     ],
 )
 def test_the_device_works_out_the_step_that_the_host_would(gpu, factory, options):
@@ -84,7 +89,7 @@ def test_the_corrections_are_the_hosts_late_in_a_run(gpu):
     assert runs[0].state[params_of(runs[0])[0]]["step"] == 3003
 
 
-@pytest.mark.parametrize("factory", [leanadam.AdamW8bit, leanadam.AdamWScale])
+@pytest.mark.parametrize("factory", [leanadam.AdamW8bit, leanadam.AdamWScale, muon])
 def test_a_step_with_clipping_and_a_gpu_rate_never_waits(gpu, factory):
     optimizer = train(build(gpu, factory, max_grad_norm=0.5), [0])
     params = params_of(optimizer)
@@ -223,10 +228,11 @@ def test_two_graphs_share_the_counts_and_each_gives_its_norm(gpu):
         ({"gradients": "offload"}, "gradients='offload'"),
         ({"state": "lossless_bf16"}, "state='lossless_bf16'"),
         ({"backend": "torch"}, "the 'torch' backend"),
+        ({"factory": muon}, "the 'muon' rule"),
     ],
 )
 def test_what_can_never_be_captured_is_refused_at_the_first_step(gpu, options, named):
-    optimizer = build(gpu, leanadam.AdamW, capturable=True, **options)
+    optimizer = build(gpu, capturable=True, **{"factory": leanadam.AdamW} | options)
     with pytest.raises(RuntimeError, match=f"can't capture .*{named}"):  # noqa: PT012
         torch.autograd.backward(params_of(optimizer), [torch.ones_like(param) for param in params_of(optimizer)])
         optimizer.step()

@@ -24,6 +24,8 @@ def refuse_plan(plan: LaunchPlan, settings: Settings) -> None:
         _refuse(f"gradients='{settings['gradients']}'", "use gradients='keep'")
     if resized := [coding.format.name for coding in plan.codings if coding.resized]:
         _refuse(f"state='{resized[0]}', whose size changes at each step", "use a format of fixed size")
+    if transformed := [batch.rule.name for (batch,) in plan.batches() if batch.chunks]:
+        _refuse(f"the '{transformed[0]}' rule, which takes new scratch at each step", "step outside the graph")
     if found := obstacle(plan):
         _refuse(found, "it needs the 'triton' backend, and all parameters on one GPU")
 
