@@ -32,6 +32,7 @@ sed 's/arm64e\.x1-/arm64e-/g' "$libc/darwin/libSystem.tbd" >libSystem.tbd # a pr
 for architecture in arm64 x86_64; do
     platform=osx-${architecture#x86_}
     headers="-nostdlibinc -isystem $work/$platform/include/c++/v1 -idirafter $libc/include/any-darwin-any"
+    headers+=" -Xclang -fno-cxx-modules" # as with Apple's Clang, or those headers would expect to be modules
     LDFLAGS="-fuse-ld=lld -L$work -L$work/$platform/lib" \
         build "$platform" "python=3.11 libcxx libcxx-headers=20" include/python3.11 -DCMAKE_SYSTEM_NAME=Darwin \
         -DCMAKE_INSTALL_NAME_TOOL=llvm-install-name-tool \
@@ -41,3 +42,6 @@ for architecture in arm64 x86_64; do
     llvm-nm --defined-only --extern-only "$module" | grep -q _PyInit__native
     echo "macOS, $architecture: linked"
 done
+
+unset PYTHONPATH
+"$root/tests/release/check_wine.sh" "$work"
