@@ -12,7 +12,7 @@ from torch import Tensor
 import leanadam
 from leanadam_fairseq import flags
 from leanadam_fairseq.fully_sharded import mark_flat_shards
-from leanadam_fairseq.grouping import grouped
+from leanadam_fairseq.grouping import grouped, overrides_for
 
 
 class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
@@ -24,7 +24,8 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
         params = list(params)
         if self.supports_flat_params:  # or else fairseq refuses them itself
             mark_flat_shards(params)
-        optimizer: Any = self._config.build(grouped(self._config, params), announce=True)
+        self._keywords = {"announce": True, "state_overrides": overrides_for(self._config, params)}
+        optimizer: Any = self._config.build(grouped(self._config, params), **self._keywords)
         # Or --memory-efficient-fp16 would put the checkpoint's own tensors in place of the loaded state.
         optimizer.disable_mem_eff_fp16_loading_hack = True
         self._optimizer = optimizer
@@ -32,7 +33,7 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
     @property
     def optimizer_config(self) -> dict[str, Any]:
         """`--zero-sharding os` builds the optimizer again from this."""
-        return self._config.keywords() | {"announce": True}
+        return self._config.keywords() | self._keywords
 
     @property
     def supports_memory_efficient_fp16(self) -> bool:

@@ -23,6 +23,8 @@ def extend() -> None:
         if trainer.cfg.optimizer._name in leanadam.VARIANTS:
             _refuse_what_would_fail_later(trainer)
             _accept_any_adam(trainer)
+            for group in trainer.optimizer.param_groups:  # --zero-sharding puts it there, and checkpoints would have it
+                group.pop("state_overrides", None)
 
     Trainer._build_optimizer = build_optimizer
 

@@ -20,7 +20,7 @@ def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any
     Args:
         optim: A name from `leanadam.VARIANTS`, or a config, of which what differs from the defaults counts.
         args: The `TrainingArguments`. They give the rate, betas, any epsilon and the decay, and `optim_args` the rest.
-        model: Needed for `embedding_state`.
+        model: Needed for `state_overrides`, `embedding_state`.
     """
     choice = _Choice(choose(optim, args, model))
     choice.optim, choice.args, choice.unedited = optim, args, choose(optim, args, model)[1]
@@ -78,8 +78,8 @@ def choose(
     keywords = config.keywords() | {"announce": True} | under_fsdp.norm_keywords(model) | (forced or {})
     _refuse_conflicts(keywords["gradients"], args)
     under_deepspeed.keep_the_choice(args)
-    if config.embedding_state is not None:
-        keywords["state_overrides"] = dict.fromkeys(_embedding_weights(model), config.embedding_state)
+    if config.embedding_state or keywords["state_overrides"]:
+        keywords["state_overrides"] = _by_parameter(keywords["state_overrides"], config.embedding_state, model)
         if under_deepspeed.config_of(args):
             from leanadam_hf.regrouping import OverridesAsGroups
 
@@ -121,10 +121,14 @@ def _with_embedding_state(base: Any) -> Any:
     )
 
 
-def _embedding_weights(model: Any) -> list[Any]:
+def _by_parameter(overrides: Any, embedding_state: str | None, model: Any) -> dict[Any, Any]:
+    """The Trainer gives an optimizer no names. `overrides` beat `embedding_state`."""
+    import leanadam
+
     if model is None:
-        raise ValueError("embedding_state needs the model: pass it to optimizer_cls_and_kwargs.")
-    return [each.weight for each in embeddings(model)]
+        raise ValueError("state_overrides and embedding_state need the model: pass it to optimizer_cls_and_kwargs.")
+    own = {each.weight: embedding_state for each in embeddings(model) if embedding_state}
+    return own | leanadam.match_state_overrides(model, overrides)
 
 
 def embeddings(model: Any) -> list[Any]:

@@ -47,7 +47,10 @@ def configure_optimizers(
     factor = rate_factor(schedule, warmup_steps, warmup_ratio, lambda: total_steps or _estimated_steps(module))
     shapes = under_fsdp.original_shapes(module, decays=bool(config.keywords()["weight_decay"]))
     groups = _groups(module, [no_decay] if isinstance(no_decay, str) else list(no_decay), shapes)
-    built = config.build(config.groups(module, groups), announce=True, **under_fsdp.norm_keywords(module))
+    overrides = leanadam.match_state_overrides(module, config.state_overrides)
+    built = config.build(
+        config.groups(module, groups), state_overrides=overrides, announce=True, **under_fsdp.norm_keywords(module)
+    )
     if config.gradients != "keep" and (trainer := getattr(module, "_trainer", None)):
         if config.gradients == "release":
             _refuse_for_release(trainer)

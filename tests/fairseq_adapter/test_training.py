@@ -67,6 +67,14 @@ def test_muon_groups_fp32_masters_by_the_model_and_takes_adams_flags(data, tmp_p
     assert (adam["rule"], adam["betas"], adam["eps"]) == ("adam", (0.8, 0.9), 1e-3)
 
 
+@pytest.mark.parametrize("precision", ["", "--fp16 --fp16-init-scale 4 --fp16-no-flatten-grads"])
+def test_state_overrides_go_by_name(data, tmp_path, precision):
+    flags = "--optimizer adamw_8bit --state-overrides encoder.*.fc1:int4,decoder.*.fc[12]:bf16"
+    train(data, tmp_path, f"{flags} {precision}")
+    found = [FORMATS_BY_ID[entry["format"]].name for entry in outcome(tmp_path)["state"].values()]
+    assert [name for name in found if name not in ("fp32", "int8")] == ["int4", "bf16", "bf16"]
+
+
 def test_no_flag_is_one_of_fairseqs_own():
     from fairseq import models, optim, options, registry, tasks
 

@@ -6,11 +6,16 @@ import pickle
 import peft
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import leanadam
-from support.training import train
+import leanadam_hf
+import leanadam_lightning
+from support import hf_runs, lightning_runs
+from support.networks import batches
+from support.training import assert_same, snapshot, train
 
 
 def make_model():
@@ -113,3 +118,56 @@ def test_patterns_reach_groups_that_are_added_later(clone):
     optimizer = clone(leanadam.AdamW8bit(named[:3], state_overrides={"up": "int4", named[0][1]: "fp32"}))
     optimizer.add_param_group({"params": named[3:]})
     assert formats(train(optimizer, 1)) == "fp32 int4 int8 int4 int8 int8"
+
+
+def test_the_trainer_takes_them_in_optim_args_and_resumes_exactly(tmp_path):
+    def make_trainer(folder):
+        optim_args = "state_overrides={lm_head: fp32, h.*.mlp: int4}, embedding_state=bf16"
+        return hf_runs.make_trainer(tmp_path / folder, optim="adamw_8bit", optim_args=optim_args)
+
+    leanadam_hf.register()
+    try:
+        unbroken, resumed = make_trainer("a"), make_trainer("b")
+        unbroken.train()
+        resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
+    finally:
+        leanadam_hf.unregister()
+    by_shape = {tensor.shape: tensor.format for tensor in resumed.optimizer.optimizer.memory().tensors}
+    assert [by_shape[shape] for shape in ((128, 64), (64, 192), (64, 256))] == ["fp32", "int8", "int4"]
+    assert_same(snapshot(resumed.optimizer), snapshot(unbroken.optimizer))
+
+
+class WithConfig(type(lightning_runs.make_module())):
+    def __init__(self, optimizer: leanadam.Config):
+        super().__init__()
+        self.config = optimizer
+
+    def train_dataloader(self):
+        return batches(2)
+
+    def configure_optimizers(self):
+        return leanadam_lightning.configure_optimizers(self, self.config)
+
+
+YAML = """
+trainer: {max_epochs: 1, accelerator: cpu, enable_progress_bar: false, enable_model_summary: false}
+model:
+  optimizer:
+    class_path: leanadam.AdamW8bitConfig
+    init_args:
+      state_overrides:
+        network.0.weight: fp32
+        "*.3": int4
+"""
+
+
+def test_lightning_clis_yaml_says_them_and_so_does_the_yaml_that_it_saves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    (tmp_path / "run.yaml").write_text(YAML)
+    run = "lightning_logs/version_0"
+    resume = ["--ckpt_path", f"{run}/checkpoints/epoch=0-step=2.ckpt", "--trainer.max_epochs", "2"]
+    for arguments in (["run.yaml"], [f"{run}/config.yaml", *resume]):
+        cli = LightningCLI(WithConfig, args=["fit", "--config", *arguments], auto_configure_optimizers=False)
+        assert formats(cli.trainer.optimizers[0]).startswith("fp32 int4")
+    assert cli.trainer.global_step == 4
