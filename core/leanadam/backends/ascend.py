@@ -61,7 +61,7 @@ class InPlaceAscendBackend(AscendBackend):
     takes_batches = False
 
     def _launch(self, rule: Rule, works: Sequence[Work], scalars: Scalars) -> None:
-        ((weights, grad, state, row),) = works
+        ((weights, grad, state, row, *_),) = works
         c = rule.Scalars(*scalars.rows[row][0])
         if c.step_size == 0:
             super()._launch(rule, works, scalars)

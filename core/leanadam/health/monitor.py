@@ -23,7 +23,7 @@ from leanadam.placement import Placement
 from leanadam.rules import Rule
 from leanadam.state.entry import ParamState
 from leanadam.state.shown import COUNT
-from leanadam.tensors.layout import Tile
+from leanadam.tensors.layout import Layout, Tile
 
 _ELEMENTWISE = ("adam", "rms_scaled", "lion")
 """The rules whose step of a tile needs only that tile and the scalars. A twin under any other would not be true."""
@@ -178,11 +178,12 @@ def _picked(pick: Pick, stored: Stored, count: int) -> tuple[Tile, Stored]:
         return (tile := pick.tile(stored.layout)), stored.cut(tile)
     dense = FP32 if stored.coding.format is LOSSLESS else BF16
     coding = dataclasses.replace(stored.coding, format=dense, block_size=1)
-    tile = pick.tile(layout := dataclasses.replace(stored.layout, block_size=1))
-    extra_bits = stored._replace(coding=dataclasses.replace(coding, buffers=()), layout=layout).cut(tile)
+    tile = pick.tile(dataclasses.replace(stored.layout, block_size=1))
     moments = zip(coding.names, stored.moments(count, tile.start, tile.stop), strict=True)
     tensors = {name: moment.to(dense.dtype) for name, moment in moments}
-    return tile, extra_bits._replace(coding=coding, tensors={**tensors, **extra_bits.tensors})
+    tensors |= {spec.name: spec.cut(stored.tensors[spec.name], tile) for spec in coding.weights.specs}
+    layout = Layout((1, tile.size), 1, by_row=True)
+    return tile, stored._replace(coding=coding, layout=layout, tensors=tensors, first=stored.first + tile.start)
 
 
 def _versions(entry: ParamState) -> list[int]:
