@@ -67,6 +67,15 @@ def test_weights_that_are_not_finite_are_counted_one_by_one(dtype):
     assert "5 weights are NaN or infinite" in str(health)
 
 
+def test_int8_lion_warns_with_its_gain_at_the_hf_trainers_beta2():
+    with pytest.warns(UserWarning, match=r"beta2=0\.999.* 0\.94 times"):
+        train(leanadam.Lion8bit(make_params(), betas=(0.9, 0.999)), 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        train(leanadam.Lion8bit(make_params(), betas=(0.9, 0.998)), 1)
+        train(leanadam.Lion(make_params(), betas=(0.9, 0.999), state="bf16"), 1)
+
+
 def test_a_weight_that_was_trained_counts_after_it_is_frozen():
     optimizer = leanadam.AdamW8bit(params := make_params())
     give_gradients(params, 0)

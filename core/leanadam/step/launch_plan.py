@@ -17,7 +17,7 @@ from torch import Tensor
 from leanadam.backends import Backends
 from leanadam.formats.coding import Coding
 from leanadam.gradients import GradOf, refuse_gradient
-from leanadam.options.groups import Member
+from leanadam.options.groups import GroupOptions, Member
 from leanadam.placement import Placement
 from leanadam.state.entry import ParamState
 from leanadam.state.sharing import SharingCheck
@@ -51,7 +51,7 @@ class LaunchPlan:
         self._arrivals: list[Arrival] = []
         self._batches: dict[object, tuple[Batch, list[int]]] = {}
         """With the places of its parameters among all."""
-        sharing = SharingCheck()
+        sharing, in_groups = SharingCheck(), dict[tuple[Coding, int], None]()
         for member, grad in ((member, grad) for member in among if (grad := grad_of(member.param)) is not None):
             param, own = member.param, options[member.group_number]
             refuse_gradient(member, grad)
@@ -61,6 +61,7 @@ class LaunchPlan:
                 self._arrivals.append(stored)
                 stored = stored.target
             self.codings.add(stored.coding)
+            in_groups[stored.coding, member.group_number] = None
             with member.named_in_errors():
                 if transform := own.transform:
                     Chunk(transform, param)  # which refuses what it can't take
@@ -80,8 +81,8 @@ class LaunchPlan:
                 batch.chunks = chunks_of(
                     zip(batch.params, map(transforms.__getitem__, batch.group_numbers), strict=True)
                 )
-        for coding in self.codings:
-            _warn_of_gain(coding)
+        for coding, number in in_groups:
+            _warn_of_gain(coding, options[number])
         self._traits = list(self._take_traits(options, list(map(grad_of, self.params))))
         self._counters: list[object] | None = None
 
@@ -119,7 +120,15 @@ class LaunchPlan:
         return chain([kinds], map(_param_traits, self.params), map(_grad_traits, grads))
 
 
-def _warn_of_gain(coding: Coding) -> None:
+def _warn_of_gain(coding: Coding, options: GroupOptions) -> None:
+    name, decay = options.rule.momentum(options.hyperparameters)
+    if options.rule.name == "lion" and coding.format.name == "int8" and decay > 0.998:  # see docs/lion.md
+        warnings.warn(
+            f"With {name}={decay}, the rounding noise of state='int8' builds up in Lion's momentum: steps go about "
+            "0.94 times as far as with fp32 state. Use Lion's own beta2 of 0.99 (adam_beta2 in the HF Trainer), or "
+            "state='bf16'.",
+            stacklevel=2,
+        )
     for buffer in coding.buffers:
         if gain := coding.format.known_gain(buffer):
             warnings.warn(
