@@ -14,7 +14,7 @@ from benchmarks.gpu import record
 from benchmarks.results import MEASURED, table
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/offload.md")
+PAGES = (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("benchmarks", "offload", "health", "lion")))
 GPU = MEASURED / "gpu.json"
 Rows = list[dict[str, Any]]
 

@@ -47,6 +47,7 @@ def on_each_rank(runs, folder, setups):
         "bf16": [runs.directly(next(folders), each) for each in (config(3, **bf16), config(1, **bf16, **wide_sums))],
         "fp16": [runs.directly(next(folders), config(*setup, **fp16)) for setup in setups],
         "codes": [runs.save_for_other_ranks(folder / f"stage {stage}", stage) for stage in dict(setups)],
+        "monitored": [runs.monitored(config(stage)) for stage in (2, 3)],
         "equal partitions": runs.streams_of_equal_partitions(),
         "interchange": runs.to_and_from_torchs_adamw(next(folders)),
         "embedding_state": runs.with_embedding_state(next(folders)),
@@ -131,6 +132,13 @@ def test_zero_steps_what_was_asked_for_or_refuses(tmp_path, request, subtests):
             assert [row["format"] for row in inspected["formats"]] == ["int8", "fp32"]
             assert inspected["steps"] == [2, 2]
             assert sum(inspected["weights_checked"].values()) == pytest.approx(1024 * 2051 / 2, abs=4)
+
+    with subtests.test("rank 0 says once what runs, of all its partitions, and has the monitor's figures"):
+        for (line,), lines, health in first["monitored"]:
+            assert re.search(r"runs AdamW8bit: state int8, .* for 1,050,1\d\d parameters", line)
+            assert (lines, health.monitored_steps, health.weight_noise) == (1, 3, 0)
+            assert 0.001 < health.step_error < 0.02
+        assert second["monitored"] == [([], 0, None)] * 2
 
     with subtests.test("no two partitions share random bits"):
         assert len({*first["equal partitions"], *second["equal partitions"]}) == 8

@@ -147,6 +147,12 @@ def test_a_gain_far_from_one_gets_advice():
     assert f"steps go {health.step_gain:.2f} times as far" in health.advice[0]
 
 
+def test_a_large_step_error_gets_advice():
+    optimizer = slowly(200, torch.float32, betas=(0.98, 0.999), block_size=2048)
+    assert optimizer.health().step_error > 0.6
+    assert "of its length. Use state='int8'" in optimizer.health().advice[0]
+
+
 def through_backward(optimizer, steps=4):
     for step in range(steps):
         params = params_of(optimizer)

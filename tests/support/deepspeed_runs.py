@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import logging
+import logging.handlers
 import shutil
 
 import accelerate
@@ -80,6 +81,16 @@ def train(engine, steps):
             engine.backward(loss_of(engine, batch(step, dist.get_rank())) * factor)
             engine.step()
     return engine
+
+
+def monitored(config):
+    """The lines that are logged by the end of the first step and of the third, and rank 0's report."""
+    logging.getLogger("leanadam").addHandler(log := logging.handlers.BufferingHandler(100))
+    engine = train(make_engine(config, announce=True, monitor=True), [0])
+    first = [record.getMessage() for record in log.buffer]
+    optimizer = train(engine, [1, 2]).optimizer.optimizer
+    logging.getLogger("leanadam").removeHandler(log)
+    return first, len(log.buffer), optimizer.health() if dist.get_rank() == 0 else None
 
 
 def weights(module):
