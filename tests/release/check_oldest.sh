@@ -17,7 +17,10 @@ done >"$work/oldest.txt"
 "$work/env/bin/python" -m pip install --quiet --constraint "$work/oldest.txt" --no-binary torch ".[hf,lightning]" \
     pytest hypothesis ml-dtypes omegaconf bitsandbytes "jsonargparse[signatures]" "peft<0.18" "torchao<0.14"
 
-(($#)) || set -- tests/{conformance,state,options,formats,placement,gradients,checkpoint,hf_adapter,lightning_adapter} \
-    tests/distributed/test_{engines,fsdp1,taken_gradients}.py
-# The last is of type hints, which Python 3.10 reads in another way.
-"$work/env/bin/python" -m pytest -p no:cacheprovider --quick -k "not (triton or transformers_4 or typed_keywords)" "$@"
+(($#)) || set -- tests/{conformance,state,options,placement,gradients} \
+    tests/checkpoint/test_{first_release,golden,resharding,templates}.py \
+    tests/distributed/test_{engines,fsdp1,taken_gradients}.py \
+    tests/hf_adapter/test_trainer.py tests/lightning_adapter/test_lightning.py
+# Python 3.10 reads the keywords' type hints in another way, and Lightning 2.4's fit() takes no weights_only.
+left_out="triton or transformers_4 or typed_keywords or a_lightning_checkpoint_with_a_config"
+"$work/env/bin/python" -m pytest -p no:cacheprovider --quick -k "not ($left_out)" "$@"

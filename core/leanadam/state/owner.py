@@ -39,11 +39,11 @@ class Owner(dict[str, Any]):
         self.stored, self.shard, self.rule, self._is_pooled = stored, shard, rule, is_pooled
         self.counter, self.device_count = array("q", [count, count, False]), None
         self.exports, self._held_pages = (), []
-        if self._step is not None and dict.get(self, "step") is self._step:  # whoever holds it sees the new count
-            self._step.data = self._step_tensor()
-        else:
-            self._step = self._step_tensor()
-        self._fixed = [self._step, *(stored.tensors[spec.name] for spec in stored.coding.specs if not spec.resizes)]
+        step, held = self._step_tensor(), dict.get(self, "step")
+        if held is self._step and isinstance(held, Tensor):  # whoever holds it sees the new count
+            held.data, step = step, held
+        self._step = step
+        self._fixed = [step, *(stored.tensors[each.name] for each in stored.coding.specs if not each.resizes)]
         self._addresses = [tensor.data_ptr() for tensor in self._fixed]
 
     # Edits.
