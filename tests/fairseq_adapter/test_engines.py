@@ -72,8 +72,8 @@ def recipe_losses(*arguments):
 
 def legacy_ddp_runs(data, folder):
     for name, flags in {
-        "replicated": "--optimizer adamw_8bit",
-        "sharded": "--optimizer adamw_8bit --zero-sharding os",
+        "replicated": "--optimizer adamw_8bit --state-overrides fc1:int4",
+        "sharded": "--optimizer adamw_8bit --state-overrides fc1:int4 --zero-sharding os",
         "sharded fp16": "--optimizer cpu_adam --fp16-adam-stats --zero-sharding os "
         "--memory-efficient-fp16 --fp16-init-scale 4",
     }.items():
