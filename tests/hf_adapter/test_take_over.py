@@ -61,7 +61,9 @@ def test_each_name_is_ours_with_neither_library_installed(tmp_path, monkeypatch,
     assert f"placement {NAMES[name][3]}" in line
 
 
-@pytest.mark.parametrize("name", ["paged_adamw_8bit", "lion_32bit", "adamw_torch_8bit"])
+@pytest.mark.parametrize(
+    "name", ["paged_adamw_8bit", pytest.param("lion_32bit", marks=pytest.mark.full), "adamw_torch_8bit"]
+)
 def test_without_take_over_we_say_that_theirs_runs_and_with_it_their_run_goes_on(tmp_path, caplog, name):
     def run(folder, checkpoint=None):
         trainer = make_trainer(tmp_path / folder, optim=name, learning_rate=0.01, weight_decay=0.1, max_steps=5)

@@ -42,6 +42,20 @@ def test_nothing_is_imported_early_and_one_warning_speaks_for_the_whole_tree():
     assert "torch" not in launch("sh", "-c", "cat /proc/$PPID/maps").stdout
 
 
+def test_spawned_and_forked_children_of_a_module_wait_for_the_libraries_too(tmp_path):
+    """With no torch, to be quick. The full tests have such children take real steps."""
+    (tmp_path / "job.py").write_text("""
+import multiprocessing, sys
+def finders():
+    return [type(each).__name__ for each in sys.meta_path]
+if __name__ == "__main__":
+    for method in ("spawn", "fork"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(*pool.apply(finders))
+""")
+    assert launch("sh", "-c", "PYTHONPATH=.:$PYTHONPATH python -m job", cwd=tmp_path).stdout.count("ImportHook") == 2
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL, signal.SIGSEGV])
 def test_a_command_that_dies_by_a_signal_has_the_launcher_die_by_it(number):
     launch("sh", "-c", f"ulimit -c 0; kill -{number:d} $$", status=-number)

@@ -105,6 +105,7 @@ def assert_each_child_has(state, workers, result):
     assert "no optimizer" not in result.stderr
 
 
+@pytest.mark.full
 def test_a_shell_scripts_module_and_its_spawned_and_forked_children_are_taken_over():
     assert_each_child_has("int8", 1, launch("sh", "-c", "PYTHONPATH=.:$PYTHONPATH python -m children", cwd=SCRIPTS))
 
