@@ -13,7 +13,7 @@ import leanadam
 _log = logging.getLogger("leanadam_hf")
 
 
-class HealthCallback(TrainerCallback):
+class HealthCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, needs_monitor: bool) -> None:
         self._needs_monitor = needs_monitor
         self._unmonitored: weakref.WeakSet[leanadam.Optimizer] = weakref.WeakSet()

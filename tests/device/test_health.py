@@ -33,7 +33,7 @@ def train(optimizer, steps, spoiled=None):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        pytest.param({}, marks=pytest.mark.full),
         {"placement": "swap", "buffer_bytes": MIB, "gradients": "release"},
         {"placement": "cpu", "cpu_threads": 1},
         {"gradients": "offload", "max_grad_norm": 0.5},
