@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ import leanadam
 from leanadam_fairseq import flags
 from leanadam_fairseq.fully_sharded import mark_flat_shards
 from leanadam_fairseq.grouping import grouped, overrides_for
+
+_log = logging.getLogger("fairseq.optim.leanadam")
 
 
 class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
@@ -29,6 +32,7 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
         # Or --memory-efficient-fp16 would put the checkpoint's own tensors in place of the loaded state.
         optimizer.disable_mem_eff_fp16_loading_hack = True
         self._optimizer = optimizer
+        self._updates = 0
 
     @property
     def optimizer_config(self) -> dict[str, Any]:
@@ -42,6 +46,12 @@ class LeanOptimizer(optim.FairseqOptimizer):  # type: ignore[misc]
     @property
     def supports_flat_params(self) -> bool:
         return not self._config.needs_whole_tensors()
+
+    def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
+        super().step(closure, scale, groups)
+        self._updates += 1
+        if self._config.monitor and (self._updates in (10, 100) or self._updates % 1000 == 0):
+            _log.info("%s", self._local.health())
 
     def load_state_dict(self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None) -> None:
         state_dict = state_dict | {"param_groups": list(map(self._with_its_decay, state_dict["param_groups"]))}
