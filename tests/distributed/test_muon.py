@@ -1,6 +1,7 @@
 """Muon on real gloo ranks, in one launch for each number of them."""
 
 import functools
+import os
 from unittest import mock
 
 import pytest
@@ -137,3 +138,22 @@ def test_flat_shards_and_release_are_refused_on_every_rank(outcomes):
     for _, _, (*flat, release) in outcomes[1]:
         assert all("FSDP1" in message and "FSDP2" in message for message in flat)
         assert "gradients='offload'" in release
+
+
+def under_deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import leanadam_fairseq  # noqa: F401  DeepSpeed imports the installed fairseq
+    from support import deepspeed_runs as runs
+
+    def muon(groups, **_):
+        params = [param for group in groups for param in group["params"]]
+        return leanadam.Muon([{"params": [each], "rule": "muon" if each.ndim > 1 else "adam"} for each in params])
+
+    return [runs.refused_directly(runs.make_config(stage), kind=muon) for stage in (1, 2, 3)]
+
+
+@pytest.mark.full
+def test_deepspeeds_zero_is_refused_before_any_change():
+    for message, is_unchanged in on_ranks(1, under_deepspeed)[0]:
+        assert "'muon' rule needs whole tensors" in message
+        assert is_unchanged

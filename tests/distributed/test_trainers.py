@@ -42,7 +42,7 @@ def lightning_trainer(folder, strategy):
     return make_trainer(strategy=strategy, devices=2, plugins=plugins, enable_checkpointing=True, callbacks=[saving])
 
 
-def fit_and_resume(folder):
+def fit_and_resume(folder, optimizer="adamw_4bit"):
     outcomes = {}
     for name, make_strategy in {
         "ddp": lambda: "ddp",
@@ -51,7 +51,7 @@ def fit_and_resume(folder):
         "tensor parallel": lambda: ModelParallelStrategy(1, 2),
     }.items():
         for resume_from in (None, folder / name / "0.ckpt"):
-            module = make_module("adamw_4bit", lr=0.01, max_grad_norm=0.1)
+            module = make_module(optimizer, lr=0.01, max_grad_norm=0.1)
             if name != "ddp":
                 type(module).configure_model = shard
             trainer = lightning_trainer(folder / name, make_strategy())
@@ -314,3 +314,28 @@ def test_the_hf_trainer_holds_no_offloaded_gradient_in_the_first_step_or_under_a
 
 def test_the_hf_trainer_averages_the_offloaded_gradients_of_plain_parameters_beside_dtensors(ranks):
     assert_same(*(rank["plain"][1] for rank in ranks))
+
+
+def muon_in_trainers(folder):
+    import leanadam_hf
+
+    leanadam_hf.register()
+    outcomes = fit_and_resume(folder, "muon_8bit")
+    for resume_from in (None, str(folder / "hf/checkpoint-1")):
+        plugin = fsdp_plugin(2, FORMS[1], auto_wrap_policy="transformer_based_wrap")
+        trainer = hf_trainer(folder / ("again" if resume_from else "hf"), plugin, optim="muon_8bit")
+        trainer.train(resume_from_checkpoint=resume_from)
+        dist.barrier()
+        outcomes.setdefault("hf", []).append(sharded_runs.results(trainer.model, trainer.optimizer.optimizer))
+    with fsdp1_on_cpu(), pytest.raises(RuntimeError, match="whole matrices, and FSDP1"):
+        hf_trainer(folder / "flat", fsdp_plugin(1, use_orig_params=True), optim="muon_8bit").train()
+    return outcomes
+
+
+@pytest.mark.full
+def test_muon_trains_and_resumes_under_the_trainers_engines(tmp_path):
+    first, second = on_ranks(2, muon_in_trainers, tmp_path)
+    assert_same(first, second)
+    for name, (unbroken, resumed) in first.items():
+        assert_same(resumed, unbroken, name)
+        assert {len(each) for each in unbroken} == {2, 3}  # a weight with one moment or with two
