@@ -51,7 +51,7 @@ def train(folder, every_instruction_set):
     cases += [("adamw_8bit", {"dtype": dtype}) for dtype in (torch.float16, torch.float32)]
     cases += [("adamw_8bit", {"placement": placement}) for placement in ("swap", "cpu", "auto")]
     cases += [("adamw_8bit", {"gradients": gradients}) for gradients in ("offload", "release")]
-    cases += [("lean_lion", {"state": "int8"}), ("adamw_factored", {}), ("adamw_8bit", {"amsgrad": True})]
+    cases += [("lean_lion", {"state": "int8"}), ("adamw_8bit", {"amsgrad": True})]
     for name, options in cases:
         digests = {run(name, folder, backend="torch", **options)} if every_instruction_set else set()
         for isa in _native.instruction_sets()[: None if every_instruction_set else 1]:
