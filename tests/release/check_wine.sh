@@ -15,9 +15,9 @@ cp -r "$root/core/leanadam" package
 cp build-win-64/_native.pyd package/leanadam
 
 "$python" "$root/tests/release/everyday_use.py" >linux.txt
-# Wine lacks a call that Intel's OpenMP makes to place its threads.
+# Wine lacks a call that Intel's OpenMP makes to place its threads. Python starts there only if its output goes to pipes.
 WINEPREFIX=$PWD/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=" WINEPATH=$PWD/windows/Library/bin \
     KMP_AFFINITY=disabled PYTHONPATH="$PWD/site;$PWD/package" \
-    wine windows/python.exe "$root/tests/release/everyday_use.py" </dev/null | tr -d '\r' >windows.txt
+    wine windows/python.exe "$root/tests/release/everyday_use.py" </dev/null 2> >(cat >&2) | tr -d '\r' >windows.txt
 diff linux.txt windows.txt
 echo "Windows, under Wine: $(wc -l <windows.txt) runs gave the bits of Linux"
