@@ -14,7 +14,7 @@ from benchmarks.speed import seconds
 
 MATRICES: dict[str, list[tuple[int, ...]]] = {
     "400 LoRA factors of rank 8 and width 1,024": [(8, 1024), (1024, 8)] * 200,
-    "8 layers of width 128": ([(128, 128)] * 4 + [(256, 128)] * 2 + [(128, 256)]) * 8,
+    "8 layers of width 128": [*[(128, 128)] * 4, (256, 128), (256, 128), (128, 256)] * 8,
     "1 layer of GPT-2": [(768, 2304), (768, 768), (768, 3072), (3072, 768)],
 }
 

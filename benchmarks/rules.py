@@ -25,7 +25,7 @@ SEEDS = 3
 STEPS = {"scratch": 600, "finetuning": 20}
 
 
-def muon(optimizer_class: Any) -> Builder:
+def muon(optimizer_class: type[leanadam.Muon]) -> Builder:
     def build(model: Any, betas: tuple[float, float] = (0.9, 0.999), **options: Any) -> torch.optim.Optimizer:
         groups = leanadam.muon_groups(model)
         return optimizer_class(groups, adjust_lr_fn="match_rms_adamw", adam_betas=betas, weights="exact", **options)

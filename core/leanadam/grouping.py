@@ -61,7 +61,7 @@ def kinds_in(model: nn.Module, adam: Sequence[str] = ()) -> dict[Tensor, Kind]:
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     if unmatched := [part for part in adam if not any(part in name for name in names)]:
         raise ValueError(f"adam has {unmatched}, which is in no parameter's name.")
-    kinds = {param: ADAM for head in _heads(model) for param in head.parameters()}
+    kinds: dict[Tensor, Kind] = {param: ADAM for head in _heads(model) for param in head.parameters()}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, param in module.named_parameters(path, recurse=False):
             if kinds.get(param) != ADAM:
@@ -91,7 +91,7 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
     """Those that say so or are named so, and the model's last layer, unless that is inside one of a list of blocks."""
     modules = dict(model.named_modules())
     for path, module in modules.items():
-        if hasattr(type(module), "get_output_embeddings") and (head := module.get_output_embeddings()):  # type: ignore[operator]
+        if hasattr(type(module), "get_output_embeddings") and (head := module.get_output_embeddings()):
             yield head
         if (name := path.rpartition(".")[2]) in _HEADS or name.endswith("_head"):
             yield module

@@ -271,15 +271,16 @@ trainer:
 @pytest.mark.parametrize("module", [Plain, WithCallable, WithConfig])
 def test_lightning_cli_builds_each_variant_from_yaml_saved_on_windows(tmp_path, monkeypatch, name, module):
     config = leanadam.VARIANTS[name].config
-    if config.needs_model():
-        pytest.skip("it takes no betas, and only its config groups a module's parameters")
+    if config.needs_model() and module is not WithConfig:
+        pytest.skip("only its config groups a module's parameters")
+    betas = "betas" if "betas" in config.options() else "adam_betas"
     key = "optimizer:" if module is Plain else "model:\n  optimizer:"
-    text = YAML % (key, (config if module is WithConfig else config.optimizer_class).__name__)
+    text = YAML.replace("betas", betas) % (key, (config if module is WithConfig else config.optimizer_class).__name__)
     (tmp_path / "run.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     monkeypatch.chdir(tmp_path)
     cli = LightningCLI(module, args=["fit", "--config", "run.yaml"], auto_configure_optimizers=module is Plain)
     (optimizer,) = cli.trainer.optimizers
-    expected = dataclasses.replace(config(), lr=0.01, betas=(0.8, 0.9), weights="kahan", maximize=True).build(
+    expected = dataclasses.replace(config(), lr=0.01, weights="kahan", maximize=True, **{betas: (0.8, 0.9)}).build(
         [torch.zeros(1)]
     )
     assert (type(optimizer), optimizer.defaults) == (type(expected), expected.defaults)

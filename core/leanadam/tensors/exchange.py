@@ -24,14 +24,18 @@ class Exchange:
     """
 
     def __init__(self, like: Tensor, dims: int) -> None:
-        first, self._unit = like.ndim - dims, tuple(like.shape[like.ndim - dims :])
+        first = self._first = like.ndim - dims
+        self._unit = tuple(like.shape[first:])
+        self._mesh: Any = getattr(like, "device_mesh", None)
         placements = like.placements if is_distributed(like) else ()
-        self._splits = {axis: each for axis, each in enumerate(placements) if getattr(each, "dim", -1) >= first}
-        self._mesh: Any = like.device_mesh if is_distributed(like) else None
-        self._splits = {axis: each for axis, each in self._splits.items() if self._mesh.size(axis) > 1}
+        self._splits: dict[int, Any] = {
+            axis: each
+            for axis, each in enumerate(placements)
+            if getattr(each, "dim", -1) >= first and self._mesh.size(axis) > 1
+        }
+        """The placements that cut a unit, by their axes in the mesh. Those axes make the grid."""
         self._grid = [self._mesh.size(axis) for axis in self._splits]
         self.ranks = math.prod(self._grid)
-        self._first = first
         if self.ranks > 1:
             place = [self._mesh.get_local_rank(axis) for axis in self._splits]
             self._number = sum(index * math.prod(self._grid[dim + 1 :]) for dim, index in enumerate(place))
