@@ -10,11 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import paired
 from benchmarks.gpu import record
 from benchmarks.results import MEASURED, table
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("benchmarks", "offload", "health", "lion")))
+PAGES = (
+    ROOT / "README.md",
+    *(ROOT / f"docs/{name}.md" for name in ("benchmarks", "offload", "health", "lion", "muon")),
+)
 GPU = MEASURED / "gpu.json"
 Rows = list[dict[str, Any]]
 
@@ -93,10 +97,23 @@ def _gains() -> Rows:
     return list(by_state.values())
 
 
+def _rules() -> Rows:
+    """Each rule that has all its runs of a task."""
+    records = [json.loads(path.read_text()) for path in sorted((MEASURED / "rules").glob("*.json"))]
+    records.sort(key=lambda each: each["optimizer"] != paired.REFERENCE)
+    merged = {each["optimizer"]: {"optimizer": each["optimizer"]} for each in records}
+    for task, title in (("scratch", "from scratch"), ("finetuning", "fine-tuning")):
+        losses = {each["optimizer"]: each.get(task, []) for each in records}
+        for row in paired.rows_of({name: own for name, own in losses.items() if len(own) == len(records[0][task])}):
+            merged[row["optimizer"]][f"excess loss, {title}"] = _excess(row)
+    return list(merged.values())
+
+
 _TABLES: dict[str, Callable[[], Rows]] = {
     "headlines": _headlines,
     "fidelity": lambda: _by_beta2("fidelity", lambda row: {key: row[key]["median"] for key in ("step error", "drift")}),
     "gain": _gains,
+    "rules": _rules,
     "training": lambda: _by_beta2("training", lambda row: {"excess loss": _excess(row)}),
     "finetuning": lambda: [
         {"optimizer": row["optimizer"], "excess loss": _excess(row)} for row in rows_of("finetuning")

@@ -83,7 +83,7 @@ def main() -> None:
             for seed in range(SEEDS):
                 losses.append(round(held_out_loss(CONTENDERS.get(name, reference), seed), 5))
                 print(f"{task}, seed {seed}, {name}: {losses[-1]}", flush=True)
-                record = read_record(name) | {"environment": environment(), task: losses}
+                record = read_record(name) | {"optimizer": name, "environment": environment(), task: losses}
                 _path(name).parent.mkdir(exist_ok=True)
                 _path(name).write_text(json.dumps(record, indent=1) + "\n")
         print(table(rows(task)))

@@ -22,7 +22,7 @@ from support.training import assert_same, make_params, relative_error
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 # More of one shape than there are ranks, uneven and empty shards, a convolution, a stack, and last what gets AdamW.
-SHAPES = [*[(68, 302)] * 5, (1, 8192), (67, 301), (24, 8, 5, 5), (4, 66, 70), (64, 128)]
+SHAPES = [*[(36, 130)] * 5, (1, 4100), (35, 131), (24, 8, 5, 5), (4, 34, 38), (64, 128)]
 
 
 def make(split, state):
