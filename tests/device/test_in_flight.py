@@ -117,7 +117,7 @@ def test_a_state_dict_that_is_held_is_whole_once_the_backward_pass_has_ended(dev
 @pytest.mark.usefixtures("simulator")
 @pytest.mark.parametrize("mode", ["release", "offload"])
 def test_a_launch_that_fails_among_copies_tears_nothing(device, monkeypatch, mode):
-    monkeypatch.setattr("leanadam.rules.adam._sqrt", torch.sqrt)  # so that the host rounds as the simulated device does
+    monkeypatch.setattr("leanadam.rules.adam.exact_sqrt", torch.sqrt)  # so the host rounds as the simulated device does
     options = {"placement": "swap", "gradients": mode, "buffer_bytes": MIB, "backend": "torch"}
     optimizer, stepped = (train(leanadam.AdamW(params_on(device, shapes=SHAPES[:1] * 3), **options), [0]) for _ in "ab")
     before, after = snapshot(optimizer), snapshot(train(stepped, [1]))

@@ -29,7 +29,7 @@ def built(device, placement, folder, **options):
 )
 def test_a_parameter_that_was_begun_is_finished_and_training_goes_on(device, tmp_path, monkeypatch, placement, state):
     monkeypatch.setattr("leanadam.backends.reference.TorchBackend.most_elements", lambda *_: 2**17)
-    monkeypatch.setattr("leanadam.rules.adam._sqrt", torch.sqrt)  # so that the host rounds as the simulated device does
+    monkeypatch.setattr("leanadam.rules.adam.exact_sqrt", torch.sqrt)  # so the host rounds as the simulated device does
     optimizer, stepped = (built(device, placement, tmp_path, state=state) for _ in range(2))
     before = snapshot(optimizer)
     stepped.step()

@@ -7,8 +7,8 @@ import torch
 
 import leanadam
 from support.interrupts import assert_each_is_of_one_step, failing_launch
-from support.on_device import MIB, give_gradients_late, params_on, train_late
-from support.training import assert_same, gradient, params_of, snapshot
+from support.on_device import MIB, give_gradients_late, on_host, params_on, through_backward, train_late
+from support.training import assert_same, params_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_npu's fused")
 
@@ -19,21 +19,6 @@ def build(device, shapes=SHAPES, **options):
     *matrices, vector = params_on(device, shapes=shapes)
     groups = [{"params": matrices}, {"params": [vector], "rule": "adam"}]
     return leanadam.Muon8bit(groups, **{"weights": "exact", "ns_steps": 1} | options)
-
-
-def on_host(optimizer):
-    taken = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), snapshot(optimizer))
-    return {"weights": taken["weights"], "state": taken["state"]}
-
-
-def through_backward(optimizer):
-    for step in range(3):
-        params = params_of(optimizer)
-        grads = [gradient(each.shape, index, step).to(each.dtype).to(each.device) for index, each in enumerate(params)]
-        sum((param * grad).sum() for param, grad in zip(params, grads, strict=True)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return on_host(optimizer)
 
 
 @pytest.mark.parametrize(

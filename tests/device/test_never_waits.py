@@ -21,8 +21,8 @@ RATES = (0.01, 0.003, 0.02, 0.0, 0.007)
 SKIPPED = 2
 
 
-def captured(function):
-    graph = Graph() if SIMULATED else torch.cuda.CUDAGraph()
+def captured(function, has_pool=False):
+    graph = Graph(has_pool) if SIMULATED else torch.cuda.CUDAGraph()
     with graph.capture() if SIMULATED else torch.cuda.graph(graph):
         function()
     return graph
@@ -67,6 +67,7 @@ def finished(optimizer):
         (leanadam.AdamW8bit, {}),
         (leanadam.Adam8bit, {"weight_decay": 0.1, "maximize": True, "bias_correction": False}),
         (leanadam.AdamWScale, {"state": "int8", "weight_decay": 0.1}),
+        (leanadam.AdamWFactored, {"weight_decay": 0.1, "maximize": True}),
         (leanadam.Lion8bit, {"weight_decay": 0.1, "maximize": True}),
         (muon, {"maximize": True, "weights": "stochastic"}),
     ],
@@ -89,7 +90,7 @@ def test_the_corrections_are_the_hosts_late_in_a_run(gpu):
     assert runs[0].state[params_of(runs[0])[0]]["step"] == 3003
 
 
-@pytest.mark.parametrize("factory", [leanadam.AdamW8bit, leanadam.AdamWScale, muon])
+@pytest.mark.parametrize("factory", [leanadam.AdamW8bit, leanadam.AdamWScale, muon, leanadam.AdamWFactored])
 def test_a_step_with_clipping_and_a_gpu_rate_never_waits(gpu, factory):
     optimizer = train(build(gpu, factory, max_grad_norm=0.5), [0])
     params = params_of(optimizer)
@@ -184,7 +185,7 @@ def test_a_launch_that_fails_counts_no_step(gpu):
     assert_same(finished(train(optimizer, [1])), finished(train(build(gpu, max_grad_norm=0.5), [0, 1])))
 
 
-@pytest.mark.parametrize("factory", [leanadam.AdamW8bit, leanadam.AdamWScale])
+@pytest.mark.parametrize("factory", [leanadam.AdamW8bit, leanadam.AdamWScale, leanadam.AdamWFactored])
 @pytest.mark.parametrize("moves_gradients", [False, True])
 def test_replays_equal_eager_steps(gpu, factory, moves_gradients):
     """Through a changing rate and a skipped step, and with an eager step among them."""
@@ -192,7 +193,7 @@ def test_replays_equal_eager_steps(gpu, factory, moves_gradients):
     old = [param.grad for param in params_of(optimizer)]
     for param, grad in zip(params_of(optimizer), old, strict=True):
         param.grad = torch.empty_like(grad) if moves_gradients else grad
-    graph = captured(optimizer.step)
+    graph = captured(optimizer.step, has_pool=factory is leanadam.AdamWFactored)  # for its new factors
     train(optimizer, [1])  # before the graph has ever run
     train(optimizer, [2, 3, 4], graph.replay)
     eager = train(build(gpu, factory, max_grad_norm=0.5), range(5))

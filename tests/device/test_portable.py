@@ -20,6 +20,7 @@ CPU = torch.device("cpu")
 # Some can be joined as whole blocks, some as rows with a short block, and some as vectors of any length.
 SHAPES = [(20, 256), (9, 512), (16, 300), (15, 300), (33,), (70,), (700, 7)]
 KINDS = [(leanadam.AdamW, state) for state in FORMATS] + [(leanadam.Lion, state) for state in ("bf16", "int8")]
+KINDS += [(leanadam.AdamWFactored, "int4")]
 
 
 def on_host(optimizer):
@@ -33,7 +34,8 @@ def test_checked_operators_alone_step_save_and_convert_with_the_cpus_bits(
     number = KINDS.index((factory, state))
     dtype, modes = [torch.bfloat16, torch.float16, torch.bfloat16][number % 3], [*WEIGHT_MODES] * 3
     # The simulation's root is torch's own, which is not correctly rounded.
-    monkeypatch.setattr("leanadam.rules.adam._sqrt", torch.sqrt)
+    monkeypatch.setattr("leanadam.rules.adam.exact_sqrt", torch.sqrt)
+    monkeypatch.setattr("leanadam.formats.factors.exact_sqrt", torch.sqrt)
 
     def run(where):
         options = {"amsgrad": number % 2 == 0} if factory is leanadam.AdamW else {}

@@ -1,6 +1,6 @@
 import torch
 
-from support.training import gradient, make_params, params_of
+from support.training import gradient, make_params, params_of, snapshot
 
 MIB = 2**20
 
@@ -27,3 +27,18 @@ def train_late(optimizer, steps, first=0, before_step=None):
         optimizer.step()
         optimizer.zero_grad()
     return optimizer
+
+
+def on_host(optimizer):
+    taken = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), snapshot(optimizer))
+    return {"weights": taken["weights"], "state": taken["state"]}
+
+
+def through_backward(optimizer):
+    for step in range(3):
+        params = params_of(optimizer)
+        grads = [gradient(each.shape, index, step).to(each.dtype).to(each.device) for index, each in enumerate(params)]
+        sum((param * grad).sum() for param, grad in zip(params, grads, strict=True)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return on_host(optimizer)

@@ -81,8 +81,9 @@ class Scalars:
     def on_host(self) -> Scalars:
         """Of a step that is not skipped."""
         moved = Scalars(self.values.cpu(), self.counts.cpu())
-        if self.factors:
-            moved.take_factors(self.factors._replace(values=self.factors.values.cpu()))
+        moved.factors, moved.roots = (
+            each and each._replace(values=each.values.cpu()) for each in (self.factors, self.roots)
+        )
         return moved
 
     @cached_property

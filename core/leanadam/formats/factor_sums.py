@@ -59,7 +59,7 @@ def _patches(squares: Tensor) -> Tensor:
     squares = _padded(squares.nan_to_num(0, 0, 0).clamp_(0, GREATEST_SQUARE), PATCH_ROWS, PATCH_COLUMNS)
     patches = squares.view(len(squares) // PATCH_ROWS, PATCH_ROWS, -1, PATCH_COLUMNS)
     flat = patches.transpose(1, 2).reshape(-1, PATCH_ROWS * PATCH_COLUMNS)
-    cap = outlier_cap(flat, flat.new_zeros(())).view(len(patches), 1, -1, 1)
+    cap = outlier_cap(flat, torch.zeros_like(flat[:, :1])).view(len(patches), 1, -1, 1)
     return torch.where(patches > cap, cap * (1 / GREATEST_LEAP), patches)
 
 

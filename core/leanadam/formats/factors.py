@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from leanadam.formats.codecs import rough_root
 from leanadam.tensors.floats import exact_sqrt, to_bits
 from leanadam.tensors.layout import Layout, Tile, Window
+from leanadam.tensors.shifts import fast_shifts
 from leanadam.tensors.specs import TensorSpec
 
 LEAST_TOTAL = torch.finfo(torch.float32).tiny
@@ -76,21 +78,24 @@ def row_dims_of(shape: tuple[int, ...]) -> int | None:
 def column_factors(factors: Mapping[str, Tensor], window: Window, tile: Layout) -> Tensor:
     """Of each of a tile's elements."""
     columns = factors[COLUMNS.name].reshape(-1, window.whole.columns)[:, window.column :][:, : tile.columns]
-    return columns.index_select(0, _matrices(window, tile, columns.device)).view(-1)
+    return _for_each_row(columns, window, tile).view(-1)
 
 
 def second_moment(factors: Mapping[str, Tensor], window: Window, tile: Layout) -> Tensor:
     """Of each of a tile's elements. Given the factors' roots, it gives its root."""
     rows, totals = factors[ROWS.name].reshape(-1)[window.row :][: tile.rows], factors[TOTALS.name].reshape(-1)
-    shares = rows / totals.clamp(min=LEAST_TOTAL).index_select(0, _matrices(window, tile, totals.device))
+    shares = rows / _for_each_row(totals.clamp(min=LEAST_TOTAL), window, tile)
     return (shares[:, None] * column_factors(factors, window, tile).view(tile.rows, -1)).view(-1)
 
 
 def roots_of(factors: Tensor) -> Tensor:
     """What spares a step a root and a division for each element: the roots, and the inverses of the rough roots."""
-    return torch.stack([exact_sqrt(factors), rough_root(to_bits(factors)).reciprocal_()])
+    with fast_shifts(factors.device):
+        return torch.cat([exact_sqrt(factors), rough_root(to_bits(factors)).reciprocal_()]).view(2, -1)
 
 
-def _matrices(window: Window, tile: Layout, device: torch.device) -> Tensor:
-    """The one that each row belongs to."""
-    return torch.arange(window.row, window.row + tile.rows, device=device) // window.whole.height
+def _for_each_row(of_matrices: Tensor, window: Window, tile: Layout) -> Tensor:
+    height, stop = window.whole.height, window.row + tile.rows
+    bounds = [window.row, *range(window.row - window.row % height + height, stop, height), stop]
+    each = of_matrices.shape[1:]
+    return torch.cat([of_matrices[start // height].expand(end - start, *each) for start, end in pairwise(bounds)])

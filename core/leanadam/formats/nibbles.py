@@ -31,8 +31,8 @@ class NibblesSpec(TensorSpec):
         return layout.part(box, 2)
 
     def for_each_element(self, value: Any, layout: Layout) -> Tensor:
-        pairs = value.view(layout.rows, -1).int()
-        codes = torch.stack([pairs & 0xF, pairs >> 4], dim=2).flatten(1)
+        pairs = value.view(layout.rows, -1, 1).int()
+        codes = torch.cat([pairs & 0xF, pairs // 16], dim=2).flatten(1)
         return codes[:, : layout.columns].reshape(-1, 1).to(torch.uint8)
 
     def packed(self, entries: Tensor, layout: Layout) -> Tensor:

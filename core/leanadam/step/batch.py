@@ -90,6 +90,8 @@ class Batch:
             map(_make_work, zip(weights, grads, map(_stored, entries), itertools.count(), itertools.repeat(None)))
         )
         if works[0].state.coding.is_factored:
+            if self.device.type != "cpu" and any(grad.is_cpu for grad in grads):
+                placement.claim()  # the host is about to read offloaded gradients, which may still be on their way
             self._reduction = self._reduction or Reduction(self.params, self.group_numbers, works, self._backends)
             scalars.take_factors(self._reduction.new_factors(works, scalars))
         if self.before_update:

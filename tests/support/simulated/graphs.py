@@ -16,8 +16,9 @@ class CaptureError(RuntimeError):
 
 
 class Graph:
-    def __init__(self):
-        self._operations, self._buffers = [], []
+    def __init__(self, has_pool=False):
+        """With a pool it keeps the device memory that is allocated during the capture, as a real one does."""
+        self._operations, self._buffers, self._pool = [], [], [] if has_pool else None
 
     def replay(self):
         if any(buffer() is None for buffer in self._buffers):
@@ -37,6 +38,8 @@ class Graph:
         def allocate_and_watch(block, values):
             allocate(block, values)
             self._buffers.append(weakref.ref(block))
+            if self._pool is not None:
+                self._pool.append(block)
 
         def copy_and_watch(target, source, non_blocking=False):
             for tensor in (target, source):

@@ -29,6 +29,7 @@ _BY_DTYPES = {
     "ilhBf": "abs neg clamp sum arange",
     "ucihf": "pow",
     "hBf": "div reciprocal sqrt topk isnan nan_to_num",
+    "f": "_foreach_copy",  # which torch turns into a copy for each tensor, where a device has no kernel for it
     "i": "index index_put masked_select",
     "u": "masked_scatter",
 }

@@ -7,6 +7,9 @@
 rule's earlier buffers, for a format that stores one buffer relative to another.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -15,7 +18,7 @@ from leanadam.backends.triton.parts import Part
 from leanadam.backends.triton.tiles import Tile
 from leanadam.formats.coding import Coding
 
-CODECS = {
+CODECS: dict[str, Mapping[Any, Part]] = {
     "fp32": dense.FP32,
     "bf16": dense.BF16,
     "int8": integers.INT8,
