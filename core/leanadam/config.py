@@ -288,6 +288,7 @@ _TABLE = (
     Variant("lean_lion", LionConfig, "Lion, in any combination"),
     Variant("lean_muon", MuonConfig, "Muon for hidden matrices and AdamW for the rest, in any combination"),
     Variant("muon_8bit", Muon8bitConfig, "Muon for hidden matrices and AdamW for the rest, with 8-bit state"),
+    Variant("adamw_factored", AdamWFactoredConfig, "A factored second moment and a 4-bit momentum"),
 )
 
 

@@ -58,7 +58,14 @@ def next_step(optimizer):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
-def test_it_opens_whole_and_goes_on_to_the_same_bits_on_every_backend(name, backend):
+def test_it_opens_whole_and_goes_on_to_the_same_bits_on_every_backend(name, backend, request):
+    if (
+        backend == "triton"
+        and name.startswith("factored")
+        and "int4" not in name
+        and not request.config.getoption("full")
+    ):
+        pytest.skip("each format compiles kernels of its own: run with --full")
     case = CASES[name]
     optimizer = restored(case, "torch" if "fp64" in name else backend)
     if "spread" not in name:  # those have scales for each element, as sharded runs save them

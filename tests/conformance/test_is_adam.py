@@ -75,8 +75,15 @@ def test_every_variant_follows_its_rule(case):
     scaled = case.variant == "adamw_scale"
     options = {"lr": 0.2 if scaled else 0.01, "weight_decay": 0.1, "betas": (0.9, 0.9), "eps": 1e-4}
     optimizer = case.build(params, **options)
+    rules = {
+        "rms_scaled": scaled,
+        "lion": case.is_lion,
+        "muon": case.is_muon,
+        "adam_factored": case.is_factored,
+        "adam": True,
+    }
     documented = {
-        "rule": "rms_scaled" if scaled else "lion" if case.is_lion else "muon" if case.is_muon else "adam",
+        "rule": next(name for name, holds in rules.items() if holds),
         "decoupled_weight_decay": case.variant not in WITH_L2_DECAY,
         "bias_correction": True,
         "amsgrad": case.amsgrad,
@@ -89,7 +96,9 @@ def test_every_variant_follows_its_rule(case):
         exact.step([param.grad for param in params])
         optimizer.step()
     for param, start, expected, report in zip(params, starts, exact.weights, optimizer.memory().tensors, strict=True):
-        budget = (LION_STATE_BUDGET if case.is_lion else STATE_BUDGET)[report.format] + WEIGHT_BUDGET[case.dtype]
+        budget = (LION_STATE_BUDGET if case.is_lion else STATE_BUDGET)[
+            report.format.removeprefix("factored_")
+        ] + WEIGHT_BUDGET[case.dtype]
         budget += 0.02 * (case.is_muon and param.ndim > 1)  # its iteration is in bf16
         assert relative_error(param - start, expected - start) < budget
 

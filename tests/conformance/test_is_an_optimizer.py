@@ -120,6 +120,10 @@ def test_no_option_is_ignored(build, change):
         with pytest.raises(TypeError, match=next(iter(change))):
             build(make_params(), **change)
         return
+    if isinstance(build(make_params()), leanadam.AdamWFactored) and "amsgrad" in change:
+        with pytest.raises(ValueError, match="amsgrad"):
+            build(make_params(), **change)
+        return
     runs = [train(build(make_params(torch.bfloat16), **options), 4) for options in (base, base | change)]
     assert not torch.equal(*(params_of(run)[0] for run in runs))
 

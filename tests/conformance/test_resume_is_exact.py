@@ -59,6 +59,7 @@ def test_a_checkpoint_names_its_format_and_has_the_one_set_of_group_keys(case):
     checkpoint = snapshot(train(case.build(make_params(case.dtype)), 1))
     shared = {"params", "lr", "weight_decay", "maximize", "rule", "state", "weights", "block_size", "seed"}
     adam = {"betas", "eps", "amsgrad", "decoupled_weight_decay", "bias_correction"}
+    adam |= {"factor_embeddings"} if case.is_factored else set()
     muon = {"momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn", "stacked", "transposed"}
     expected = [muon, adam] if case.is_muon else [{"betas"}] if case.is_lion else [adam]
     assert [set(group) for group in checkpoint["param_groups"]] == [shared | own for own in expected]

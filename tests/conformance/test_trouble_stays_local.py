@@ -24,7 +24,8 @@ def test_an_element_that_never_had_a_gradient_stays_put(case, eps):
         optimizer.step()
     for param, start in zip(params, starts, strict=True):
         assert_same(idle(param), idle(start))
-        assert not any(idle(moment).any() for moment in optimizer.moments(param))
+        moments = optimizer.moments(param)[: 1 if case.is_factored else None]  # factors are a row's and a column's
+        assert not any(idle(moment).any() for moment in moments)
 
 
 @pytest.mark.parametrize("size", [1e-18, 1e-21, 1e-25])
@@ -40,6 +41,7 @@ def test_a_positive_second_moment_never_decodes_to_zero(case):
         pytest.skip("it has no second moment")
     (param,) = make_params(case.dtype, [(64, 128)])
     exponents = (-7, 4) if case.dtype == torch.float16 else (-17, 17)
+    exponents = (-4, 4) if case.is_factored else exponents  # its row's and its column's smallness multiply
     spread = torch.logspace(*exponents, 128).expand(32, -1)  # within blocks, and then from block to block
     param.grad = torch.cat([spread, spread[0, ::4, None].expand(-1, 128)]).to(case.dtype)
     optimizer = case.build([param], max_grad_norm=None)

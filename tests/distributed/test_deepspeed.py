@@ -85,6 +85,7 @@ def refusals(runs):
         ("a group with a 'state' of its own", runs.refused_directly(config(3), state_overrides="fp32")),
         ("gradient_clipping", runs.refused_directly(config(1), max_grad_norm=1.0)),
         ("FSDP2", runs.refused_directly(config(3), kind=leanadam.AdamWScale)),
+        ("'adam_factored' rule needs whole tensors", runs.refused_directly(config(2), kind=leanadam.AdamWFactored)),
         ("elastic_checkpoint", runs.refused_directly(config(2, True, zero={"elastic_checkpoint": True}))),
     ]
 

@@ -200,6 +200,7 @@ def test_gathered_state_goes_to_the_stock_adam_and_back(runs):
     ("flags", "error", "message"),
     [
         ("--not-fsdp-flatten-parameters", ValueError, "add --use-sharded-state"),
+        ("--optimizer adamw_factored", AssertionError, "only compatible with pointwise"),
         ("--optimizer adamw_scale", AssertionError, "only compatible with pointwise"),
     ],
 )

@@ -34,7 +34,8 @@ def test_each_name_trains_and_resumes_exactly(data, tmp_path, number, name):
     assert not torch.equal(*(each["model"]["decoder.layers.0.fc1.weight"] for each in (halfway, end)))
     dtype = torch.float16 if "fp16" in flags else torch.float32
     (expected,) = leanadam.VARIANTS[name].config().build([torch.zeros(64, 64, dtype=dtype)]).param_groups
-    assert formats(end) == {"fp32", expected["state"]}
+    assert {each.removeprefix("factored_") for each in formats(end)} == {"fp32", expected["state"]}
+    assert ("factored_int4" in formats(end)) == (name == "adamw_factored")
     assert end["param_groups"][0]["rule"] == expected["rule"]
 
 
@@ -99,6 +100,7 @@ def test_no_flag_is_one_of_fairseqs_own():
     [
         ("--optimizer cpu_adam --adam-betas (0.9,__import__('os').getpid())", ValueError, "not a number"),
         ("--optimizer lean_adamw --state int9", ValueError, "Did you mean 'int8'"),
+        ("--optimizer adamw_factored --fp16", RuntimeError, "--fp16-no-flatten-grads"),
         ("--optimizer adamw_scale --fp16", RuntimeError, "--fp16-no-flatten-grads"),
         ("--optimizer muon_8bit --fp16", ValueError, "whole matrices.*--fp16-no-flatten-grads"),
     ],

@@ -59,6 +59,10 @@ class Case:
     def is_muon(self):
         return "muon" in self.variant
 
+    @property
+    def is_factored(self):
+        return self.variant.startswith("adamw_factored")
+
     def build(self, params, **overrides):
         name, *choices = self.variant.split(":")
         options = {key: value for key, value in vars(self).items() if key not in ("variant", "dtype")}
@@ -85,7 +89,7 @@ def builder(name):
 
 _AXES = (
     [
-        *(name for name in leanadam.VARIANTS if not name.startswith(("lean_", "muon"))),
+        *(name for name in leanadam.VARIANTS if not name.startswith(("lean_", "muon", "adamw_factored"))),
         *(f"lean_adamw:{state}" for state in FORMATS),
         "lean_adamw:fp32:disk",
         "lean_adamw:int8:disk",
@@ -125,10 +129,19 @@ _MUON = [
     Case("muon_8bit", COMPILED_BACKENDS[1], torch.float32, "auto", False, False, 0.5, None),
     Case("muon_8bit", "triton", torch.bfloat16, "stochastic", False, False, None, None),
 ]
+_FACTORED = [
+    Case("adamw_factored", COMPILED_BACKENDS[1], torch.float32, "auto", False, False, 0.5, None),
+    Case("adamw_factored:int4:disk", COMPILED_BACKENDS[-1], torch.bfloat16, "residual", False, True, None, 96),
+    Case("adamw_factored:int8:cpu", "torch", torch.bfloat16, "exact", False, False, None, None),
+    Case("adamw_factored:bf16:swap", COMPILED_BACKENDS[1], torch.float16, "kahan", False, False, None, None),
+    Case("adamw_factored:fp32", COMPILED_BACKENDS[-1], torch.bfloat16, "nearest", False, True, 0.5, None),
+    Case("adamw_factored", "triton", torch.bfloat16, "stochastic", False, False, None, None),
+]
+_OTHER_RULES = _LION + _MUON + _FACTORED
 
 
 def all_cases():
-    lion = itertools.product({case.variant: None for case in _LION + _MUON}, *_AXES[1:4], [False], *_AXES[5:])
+    lion = itertools.product({case.variant: None for case in _OTHER_RULES}, *_AXES[1:4], [False], *_AXES[5:])
     return [Case(*values) for values in (*itertools.product(*_AXES), *lion)]
 
 
@@ -152,4 +165,4 @@ def pairwise():
         best = max(candidates, key=lambda values: len(pairs(values) & missing))
         missing -= pairs(best)
         chosen.append(Case(*best))
-    return chosen + [case for case in _EMULATED + _LION + _MUON if case.backend in BACKENDS]
+    return chosen + [case for case in _EMULATED + _OTHER_RULES if case.backend in BACKENDS]

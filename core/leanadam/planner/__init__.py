@@ -16,7 +16,7 @@ from leanadam.planner.machine import read_gpu, read_ram
 from leanadam.planner.models import Model
 from leanadam.planner.report import PlanReport
 
-OPTIMIZERS = tuple(name for name in VARIANTS if name.startswith("lean_"))
+OPTIMIZERS = tuple(name for name in VARIANTS if name.startswith("lean_") or name == "adamw_factored")
 """The variants that fix no option, and so take every configuration."""
 
 
@@ -43,7 +43,7 @@ def plan(
         gpus: More than one means FSDP2, on one machine.
         batch_size: Of a micro-batch on one GPU. This and the next two serve the estimate of activations.
         dtype: That the weights will be trained in. `None` is each parameter's own.
-        optimizer: The rule's name in the frameworks, which starts with `lean_`.
+        optimizer: The rule's name in the frameworks: one that starts with `lean_`, or `adamw_factored`.
         lora_rank: Freezes the model, and trains LoRA adapters of this rank. Leave it out for a model that has them.
         lora_modules: The modules that get adapters, as in peft's `target_modules`.
         qlora: Holds the frozen model in bitsandbytes' 4 bits, with double quantization.

@@ -23,6 +23,7 @@ from leanadam.planner.report import Estimate
 from leanadam.planner.times import Volumes, added_seconds
 from leanadam.rules import RULES, Rule
 from leanadam.rules.transform import TransformedRule
+from leanadam.state.vocabulary import vocabulary_matrices
 from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes, scratch_bytes
 from leanadam.step.stepper import Stepper
 from leanadam.step.transform import transform_scratch_bytes
@@ -138,11 +139,12 @@ def optimizer_bytes(
     stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
     trained = [weight for weight in weights if weight.trains]
     groups = {kind: _group_of(optimizer, kind, options) for kind in {weight.kind for weight in trained}}
+    embeddings = {trained[place] for place in vocabulary_matrices(dict(enumerate(each.shape for each in trained)))}
     tiers, states = Counter[str](), {}
     for weight, count in Counter(trained).items():
-        coding = choose_coding(
-            groups[weight.kind].storage, weight.shape, weight.dtype, stepper.placement.automatic_weights
-        )
+        storage = groups[weight.kind].storage
+        storage = storage.for_embeddings() if weight in embeddings else storage
+        coding = choose_coding(storage, weight.shape, weight.dtype, stepper.placement.automatic_weights)
         shard = Shard.whole(weight.shape)._replace(local_shape=weight.on_first_of(ranks).shape)
         states[weight] = Stored.empty(coding, shard, _GPU, weight.dtype)
         tiers.update({tier: count * size for tier, size in bytes_by_tier(states[weight], stepper.placement).items()})
