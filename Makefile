@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # The install is editable, so only these call for another.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find core/csrc -type f)
 
-.PHONY: demo test-quick test test-full test-gpu gpu-peers test-release lint bench evidence
+.PHONY: demo test-quick test test-full test-gpu gpu-peers test-release lint docs bench evidence
 
 demo: $(VENV)/.has-hf
 	$(BIN)/python recipes/hf_finetune.py $(ARGS)
@@ -18,7 +18,7 @@ QUICK := conformance state options formats placement gradients checkpoint/test_g
 test-quick: $(VENV)/.has-test
 	$(PYTEST) --quick -k "not triton" $(addprefix tests/,$(QUICK))
 
-test: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4 $(VENV)/.has-oldest-trainers
+test: lint docs $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4 $(VENV)/.has-oldest-trainers
 	$(PYTEST)
 	LEANADAM_TEST_DEVICE=simulated $(PYTEST) tests/device
 
@@ -34,7 +34,7 @@ gpu-peers:
 	du -sh build/peers
 
 # Every combination of options, the kernel under sanitizers, and a tensor past 2^31 elements, which takes 14 GB.
-test-full: lint $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4 $(VENV)/.has-oldest-trainers
+test-full: lint docs $(VENV)/.has-fairseq-itself $(VENV)/.has-transformers-4 $(VENV)/.has-oldest-trainers
 	$(BIN)/pytest --full
 	LEANADAM_TEST_DEVICE=simulated $(BIN)/pytest --full tests/device
 
@@ -49,6 +49,10 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a site. A broken link or a page that is in no menu fails it.
+docs: $(VENV)/.has-test
+	$(BIN)/mkdocs build
 
 # WIKITEXT is a folder with WikiText-2's valid.txt and test.txt.
 bench: $(VENV)/.has-bench
