@@ -33,7 +33,10 @@ from leanadam.rules.muon import NS_COEFFICIENTS
 
 @dataclass(frozen=True, kw_only=True)
 class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subclass by its class_path
-    """The base of every config, with what all variants take. Text is accepted wherever a number or a flag is due."""
+    """The base class of the configs: frozen, checked options for one optimizer class.
+
+    The fields are that class's keywords. Numbers and flags may be given as text.
+    """
 
     optimizer_class: ClassVar[type[optimizer.Optimizer]]
 
@@ -72,16 +75,16 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
 
     @classmethod
     def parse(cls, options: str | Mapping[str, Any] = "", **defaults: Any) -> Self:
-        """From a mapping, or from text such as `"lr=1e-4, betas=(0.9, 0.95)"`. `options` override `defaults`."""
+        """Reads a mapping, or text such as `"lr=1e-4, betas=(0.9, 0.95)"`. `options` override `defaults`."""
         return cls(**{**cls._parse(defaults), **cls._parse(options)})
 
     def keywords(self) -> dict[str, Any]:
-        """The keyword arguments for `optimizer_class`."""
+        """Returns the keyword arguments for `optimizer_class`."""
         return {name: getattr(self, name) for name in self.options()}
 
     @classmethod
     def options(cls) -> dict[str, str]:
-        """The names of the fields that its optimizer takes, each with a line of help."""
+        """Returns the names of the fields that the optimizer takes, each with a line of help."""
         keys, fields = RULES[cls.optimizer_class._RULE].keys, dataclasses.fields(cls)
         return {
             field.name: option.help if option else field.metadata.get("help", "")
@@ -91,20 +94,20 @@ class Config(abc.ABC):  # not a pure dataclass, so LightningCLI takes any subcla
 
     @classmethod
     def needs_whole_tensors(cls) -> bool:
-        """Whether its steps would be others on a model that an engine has flattened."""
+        """Whether the rule would take different steps on a model that an engine has flattened."""
         return RULES[cls.optimizer_class._RULE].needs_whole_tensors
 
     def groups(self, model: nn.Module, params: ParamsT | None = None) -> ParamsT:
-        """What to give `build` for these of the model's parameters or groups, by default all."""
+        """Returns `params`, by default all of the model's parameters, grouped as `build` needs them."""
         return model.parameters() if params is None else params
 
     @classmethod
     def needs_model(cls) -> bool:
-        """Whether `groups` divides the parameters, and so must be called."""
+        """Whether `groups` must be called before `build`, as for Muon."""
         return cls.groups is not Config.groups
 
     def build(self, params: ParamsT, **overrides: Any) -> optimizer.Optimizer:
-        """The optimizer. `overrides` takes what a config can't hold, such as a `process_group`."""
+        """Returns the optimizer. `overrides` takes what a config can't hold, such as a `process_group`."""
         construct: Callable[..., optimizer.Optimizer] = self.optimizer_class
         return construct(params, **{**self.keywords(), **overrides})
 
@@ -314,3 +317,4 @@ class _UnknownVariantError(KeyError, ValueError):
 
 
 VARIANTS: Mapping[str, Variant] = _Variants()
+"""The optimizers by their names in the frameworks, such as `"adamw_8bit"`. Each has `name`, `config` and `summary`."""

@@ -27,12 +27,12 @@ _MOST_INPUT_CHANNELS = 4  # of a convolution that reads an image or a sound, and
 
 
 def muon_groups(model: nn.Module, params: ParamsT | None = None, *, adam: Iterable[str] = ()) -> list[dict[str, Any]]:
-    """Parameter groups for `Muon`: hidden matrices get Muon, and embeddings, the head and vectors get AdamW.
+    """Returns groups for `Muon`: hidden matrices get Muon, and embeddings, the head and vectors get AdamW.
 
     Args:
         params: Parameters or groups to divide, by default all of the model's. Each part of a group keeps its options,
             and a group that names a `rule` stays whole.
-        adam: Parts of the names of more parameters that are to get AdamW.
+        adam: Parameters whose names contain any of these strings get AdamW too.
     """
     _refuse_shards(model)
     kinds = kinds_in(model, [adam] if isinstance(adam, str) else list(adam))

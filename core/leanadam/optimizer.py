@@ -57,36 +57,39 @@ from leanadam.step.stepper import Stepper
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of every optimizer of leanadam's. A subclass names its rule, and takes that rule's keywords.
+    """The base class of leanadam's optimizers. Build one of its subclasses, such as `AdamW8bit`.
 
-    They all take these too. The first four can differ by parameter group, and are saved in checkpoints.
+    Every optimizer takes its rule's hyperparameters and the keywords below. `state`, `weights`, `block_size` and `seed`
+    can differ between parameter groups, and are saved in checkpoints.
 
     Args:
-        state: The format of the moments. Tensors under 4,096 elements, and vectors under 2**20, keep `"fp32"`.
+        state: The format of the moments. Tensors under 4,096 elements, and vectors under `2**20`, keep `"fp32"`.
         weights: How a result goes back into a bf16 or fp16 parameter. `"auto"` is `"exact"` under
             `placement="cpu"`, and `"stochastic"` elsewhere.
-        block_size: The elements that share scales, a multiple of 32 up to 2,048. `None` is the format's own.
-        seed: Of the random bits for rounding, which never come from torch's generator.
+        block_size: How many elements share scales: a multiple of 32 up to 2,048. `None` is the format's default.
+        seed: The seed of the random bits for rounding, which never come from torch's generator.
         state_overrides: Another `state` for some parameters, such as embeddings, with no need to regroup. A key is a
             parameter or, if `params` has names, a name or a pattern, such as `"embed_tokens"` or `"layers.*.mlp"`.
-        placement: Where state rests: on the parameter's `"device"`; on the host, to `"swap"` in for each step or to be
-            updated by the `"cpu"`; or on `"disk"`, under `offload_dir`. `"auto"` swaps only what doesn't fit.
-        buffer_bytes: The budget for the buffers that offloaded steps pass through. `None` is 256 MiB.
+        placement: Where the state rests. `"device"` keeps it beside the parameter. `"swap"` keeps it on the host and
+            brings it in for each step, and `"auto"` swaps only what doesn't fit. `"cpu"` keeps and updates it on the
+            host, and `"disk"` in a file.
+        offload_dir: The folder for `placement="disk"`.
+        buffer_bytes: The budget for the buffers that offloaded state and gradients pass through. `None` is 256 MiB.
         resident_bytes: How much state a swap leaves on each device.
         mem_fraction_static: Caps a swap's budget, and what `"auto"` keeps, at this share of the device's free memory.
         state_keys: The moments that a swap takes off the device, by their names in torch. `None` is all.
-        cpu_threads: For the native kernel. `None` follows `torch.get_num_threads()`.
-        gradients: `"keep"` leaves them in `.grad`. During the backward pass, `"offload"` adds each into a sum on the
-            host, and `"release"` updates its parameter, which rules out clipping and accumulation. Both then free it,
-            and leave a stand-in that holds no device memory.
-        accumulate_in: The dtype of those sums.
+        cpu_threads: The threads of the CPU kernel. `None` follows `torch.get_num_threads()`.
+        gradients: `"keep"` leaves gradients in `.grad`. During the backward pass, `"offload"` adds each into a sum on
+            the host, and `"release"` updates its parameter, which rules out clipping and accumulation. Both then free
+            the gradient, and leave a stand-in that holds no device memory.
+        accumulate_in: The dtype of the sums of offloaded gradients.
         max_grad_norm: Clips the global gradient norm inside the step. A non-finite norm skips the step.
-        process_group: The ranks to take that norm over, where each has its own parameters. `None` is those of the
-            ZeroRedundancyOptimizer or fairscale OSS that builds this optimizer, if one does.
-        capturable: Lets a CUDA graph capture the step, for state of a fixed size that rests on one GPU.
-        backend: What runs the step. This does what `foreach` and `fused` do in torch, and they are ignored.
+        process_group: The ranks to take the gradient norm over, if each has its own parameters. It is found
+            automatically under `ZeroRedundancyOptimizer` and fairscale's `OSS`.
+        capturable: Lets a CUDA graph capture the step. The state must have a fixed size, and rest on one GPU.
+        backend: What runs the step. It replaces torch's `foreach` and `fused`, which are ignored.
         monitor: Follows a small sample in fp32, so that `health()` can say what the format and the rounding cost.
-        announce: Logs one line at the first step, on rank 0, of what runs and the memory that it saves.
+        announce: Logs one line at the first step, on rank 0, that says what runs and how much memory it saves.
     """
 
     _RULE: ClassVar[str]
@@ -136,7 +139,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> float | None:
-        """The global gradient norm, before clipping, that the last step or `clip_grad_norm_` took, if it took one."""
+        """The global gradient norm before clipping, from the last step or `clip_grad_norm_`.
+
+        It is `None` if the step computed no norm. Reading it waits for the GPU.
+        """
         return self._stepper.read_norm()
 
     @property
@@ -175,9 +181,9 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.add_group(self, len(self.param_groups) - 1)
 
     def choose_state(self, param: Tensor, group: dict[str, Any]) -> StateName | None:
-        """For a subclass to override: the format that `param` gets, however small it is. `None` leaves it to `group`.
+        """Override this to choose the format of `param`, however small it is. Return `None` for that of `group`.
 
-        It is asked when state is allocated, loaded or forecast, for each parameter that `state_overrides` lacks.
+        It is called when state is allocated, loaded or forecast, for each parameter that is not in `state_overrides`.
         """
         return None
 
@@ -199,7 +205,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Returns the global gradient norm, and has the next step clip to `max_norm`. `.grad` is not written."""
+        """Makes the next step clip the gradients to `max_norm`, and returns their global norm.
+
+        `.grad` is not changed. The norm is a tensor on the gradients' GPU, or else on the CPU.
+        """
         return self._stepper.clip_next_step(self, norm_limit("max_norm", max_norm))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -212,11 +221,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def prefetch(self) -> None:
-        """A hint to start bringing swapped state to the device, within the budget. Results never depend on it."""
+        """Starts copying swapped state to the device, within `buffer_bytes`. This hint changes no result."""
         self._stepper.placement.prefetch()
 
     def evict(self) -> None:
-        """A hint to free a swap's device buffers, with anything prefetched. Results never depend on it."""
+        """Frees a swap's device buffers, and anything prefetched, until the next step. This hint changes no result."""
         self._stepper.placement.evict()
 
     def offload_states(self) -> None:
@@ -224,28 +233,34 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.offload_states(self)
 
     def reload_states(self) -> None:
-        """Puts all state back where its placement keeps it."""
+        """Undoes `offload_states()`. The next step does so anyway."""
         self._stepper.reload_states(self)
 
     def traffic(self) -> Traffic:
-        """What offloading has copied between device and host so far, and how long steps have waited for it."""
+        """Returns the running totals of offloading: `to_device_bytes`, `to_host_bytes` and `waited_seconds`."""
         return copy.copy(self._stepper.placement.traffic)
 
     @torch.no_grad()
     def memory(self) -> MemoryReport:
-        """What the state takes, and where. Before the first step: what it will take."""
+        """Returns a printable report of the state's size and place. Before the first step it is a forecast."""
         return report(self._stepper, self._groups(), self.state)
 
     @torch.no_grad()
     def health(self) -> HealthReport:
-        """Skipped steps, weights that are not finite and the monitor's figures, with advice. Any rank may ask alone."""
+        """Returns a printable report of skipped steps, non-finite weights and the monitor's figures, with advice.
+
+        It reads every weight and waits for the device, but never for another rank.
+        """
         trainable = [member.param for member in members(self.param_groups) if member.param.requires_grad]
         stepped = [param for param, entry in self.state.items() if isinstance(param, Tensor) and entry]
         return health_report(self._stepper.count_skips(), self._stepper.monitor, dict.fromkeys(trainable + stepped))
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, ...]:
-        """Copies of `p`'s moments, decoded to fp32 in its shape: for Adam, `(exp_avg, exp_avg_sq)`. Zeros at first."""
+        """Returns fp32 copies of `p`'s moments, in its shape: for Adam, `(exp_avg, exp_avg_sq)`.
+
+        They are zeros before the parameter's first step.
+        """
         member = self._member(p, "moments")
         source = self._stepper.table.read(member, self.state.get(p))
         return tuple(decoded(source, rule_of(member.group).buffers[0].names, p, p.device).values())
@@ -255,7 +270,7 @@ class Optimizer(torch.optim.Optimizer):
     def set_moments(self, p: Tensor, *moments: Tensor, step: int | None = None) -> None:
         """Encodes copies of `moments`, in the order that `moments()` gives them, as `p`'s state.
 
-        `step` is the number of steps that they count as having taken. `None` keeps the count.
+        `step` sets the parameter's step count. `None` keeps the count.
         """
         member = self._member(p, "set_moments")
         if len(moments) != len(names := rule_of(member.group).buffers[0].names):
@@ -265,7 +280,7 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def state_dict(self, *, spread: bool | None = None) -> dict[str, Any]:
-        """Plain tensors and primitives, which load with `weights_only=True`. As in torch, tensors are not copied.
+        """Returns plain tensors and primitives, which load with `weights_only=True`. As in torch, nothing is copied.
 
         Args:
             spread: Gives every tensor the shape that it has in a sharded run, at some cost in size, so that any
@@ -281,7 +296,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def torch_state_dict(self) -> dict[str, Any]:
-        """A state dict as torch lays them out (for `torch.optim.AdamW`, say), decoded into host memory."""
+        """Returns a state dict for torch's own optimizer, such as `torch.optim.AdamW`, decoded into host memory."""
         state_dict = pack(self.param_groups, torch_entries(self._groups(), self.state, self._stepper.table))
         return state_dict | {"param_groups": [torch_group(group) for group in state_dict["param_groups"]]}
 
@@ -289,7 +304,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of leanadam's or of another library's, converting it to this optimizer's formats.
 
-        Hyperparameters and `seed` come from the checkpoint. If it is refused, the optimizer stays as it was.
+        Hyperparameters and `seed` come from the checkpoint. If the load is refused, the optimizer stays as it was.
         """
         state_dict = copy.copy(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -380,7 +395,7 @@ class Adam(Optimizer):
     It takes the arguments of `torch.optim.Adam`, with the same defaults, and the keywords of `Optimizer`.
 
     Args:
-        bias_correction: `False` sets both corrections to 1.
+        bias_correction: `False` turns off both of Adam's bias corrections.
     """
 
     _RULE = "adam"

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 
 def optimizer_cls_and_kwargs(optim: str | leanadam.Config, args: Any, model: Any = None) -> tuple[type, dict[str, Any]]:
-    """The value for `Trainer(optimizer_cls_and_kwargs=...)`, which needs no `register()` and patches nothing.
+    """Returns the value for `Trainer(optimizer_cls_and_kwargs=...)`, which needs no `register()` and patches nothing.
 
     Args:
-        optim: A name from `leanadam.VARIANTS`, or a config, of which what differs from the defaults counts.
+        optim: A name from `leanadam.VARIANTS`, or a config. Only a config's non-default fields are used.
         args: The `TrainingArguments`. They give the rate, betas, any epsilon and the decay, and `optim_args` the rest.
-        model: Needed for `state_overrides`, `embedding_state`.
+        model: The model, which `state_overrides`, `embedding_state` and Muon need.
     """
     choice = _Choice(choose(optim, args, model))
     choice.optim, choice.args, choice.unedited = optim, args, choose(optim, args, model)[1]

@@ -8,9 +8,9 @@ from typing import Any
 
 
 def log_health(trainer: Any) -> None:
-    """Adds `leanadam/skipped_steps` and the other figures to each of its training logs, and warns of any advice.
+    """Adds `leanadam/skipped_steps` and the other figures to the Trainer's logs, and warns of any advice.
 
-    After `register()`, an optimizer with `monitor=True` gets this unasked.
+    After `register()`, this is automatic for an optimizer with `monitor=True`.
     """
     _attach(trainer, needs_monitor=False)
 

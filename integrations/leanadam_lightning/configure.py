@@ -28,17 +28,17 @@ def configure_optimizers(
     total_steps: int | None = None,
     **options: Any,
 ) -> Any:
-    """An optimizer for the module's trainable parameters, as `{"optimizer": ..., "lr_scheduler": ...}`.
+    """Returns an optimizer for the module's trainable parameters, as `{"optimizer": ..., "lr_scheduler": ...}`.
 
     Args:
         optimizer: A name from `leanadam.VARIANTS`, or a config.
-        no_decay: Parts of the names of parameters that get no weight decay, beside biases and norms.
+        no_decay: Parameters whose names contain any of these strings get no weight decay, like biases and norms.
         warmup_steps: The optimizer steps over which the rate rises to `lr`.
-        warmup_ratio: The same, as a share of the run.
+        warmup_ratio: The warm-up as a share of the run, in place of `warmup_steps`.
         schedule: After warm-up the rate stays `"constant"`, or falls to zero along a `"linear"` or `"cosine"` curve.
             With no warm-up and a constant rate there is no `"lr_scheduler"`.
         total_steps: The length of the run, by default as the module's trainer estimates it.
-        options: The optimizer's, such as `lr`. They override a config's, and may be text.
+        options: The optimizer's keywords, such as `lr`. They override a config's, and may be text.
     """
     if isinstance(optimizer, leanadam.Config):
         config = optimizer.parse(options, **optimizer.keywords())

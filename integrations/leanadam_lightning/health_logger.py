@@ -16,7 +16,7 @@ _log = logging.getLogger("leanadam_lightning")
 class HealthLogger(Callback):
     """Logs `leanadam/skipped_steps` and the other figures every `log_every_n_steps`, and warns of any advice.
 
-    `configure_optimizers` adds it when it is given `monitor=True`. A second optimizer's go under `leanadam/1/`.
+    `configure_optimizers` adds it when it is given `monitor=True`. A second optimizer logs under `leanadam/1/`.
     """
 
     def __init__(self) -> None:

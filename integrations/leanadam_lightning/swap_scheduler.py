@@ -19,7 +19,7 @@ class SwapScheduler(Callback):
 
     Args:
         prefetch_at: The share of an optimizer's gradients, by size, that exist when its prefetch starts: 0 is before
-            the backward pass, and 1 after it. Later leaves more memory to activations, and hides less of the copying.
+            the backward pass, and 1 after it. A higher value leaves more memory to activations, and hides less copying.
     """
 
     def __init__(self, prefetch_at: float = 0.75) -> None:

@@ -33,24 +33,24 @@ class HealthReport:
     """How a run is going on this rank. A figure that the monitor doesn't have is `None`."""
 
     skipped_steps: int
-    """Since the optimizer was built: for a gradient norm or a rate that was not finite, or by torch's GradScaler."""
+    """The steps skipped so far, for a gradient norm or a learning rate that was not finite, or by a GradScaler."""
     non_finite_weights: int
     """The elements of trainable parameters that are NaN or infinite now."""
     monitored_steps: int | None = None
-    """Since the state was created, loaded or edited. `None` without `monitor=True`."""
+    """The steps since the state was created, loaded or edited. `None` without `monitor=True`."""
     step_error: float | None = None
-    """The distance of an update from the one that fp32 state would give, over the length of that one."""
+    """How far an update is from the one that fp32 state would give, as a fraction of that update's length."""
     step_gain: float | None = None
-    """The length of the updates along those of fp32 state, over the length of those."""
+    """How far the updates go in the direction of fp32 state's, as a fraction of those. 1 means no bias."""
     weight_noise: float | None = None
-    """What rounding has added to the 16-bit weights, over the distance that the updates meant them to move."""
+    """The rounding error of the 16-bit weights, divided by the distance that the updates should have moved them."""
     advice: tuple[str, ...] = ()
-    """Empty if nothing is amiss."""
+    """Sentences that name each fault and its remedy. Empty if nothing is wrong."""
     why_missing: str = ""
     """The reason, if the monitor's figures are `None`."""
 
     def metrics(self) -> dict[str, float]:
-        """The figures that it has, by name, for a logger."""
+        """Returns the figures that are not `None`, by name, for a logger."""
         names = ("skipped_steps", "non_finite_weights", "step_error", "step_gain", "weight_noise")
         return {name: float(value) for name in names if (value := getattr(self, name)) is not None}
 

@@ -45,10 +45,11 @@ def read_overrides(option: str, overrides: Any) -> dict[Any, str]:
 def match_state_overrides(
     model: nn.Module | Iterable[tuple[str, Tensor]], overrides: Mapping[Any, StateName] | str | None
 ) -> dict[Tensor, StateName]:
-    """`state_overrides` with the trained parameters in place of their names, for an optimizer that gets no names.
+    """Returns `overrides` with parameters in place of names and patterns, for an optimizer that gets no names.
 
     Args:
-        model: A module, in which a tied weight goes by all its names, or named parameters.
+        model: A module, in which a tied weight goes by all its names, or named parameters. Frozen ones are left out.
+        overrides: As for the keyword `state_overrides`.
     """
     if not overrides:
         return {}

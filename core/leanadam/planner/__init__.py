@@ -35,14 +35,16 @@ def plan(
     lora_modules: str | Iterable[str] = ALL_LINEAR,
     qlora: bool = False,
 ) -> PlanReport:
-    """A printable report of the memory and the added time of each sensible configuration, and which of them fit.
+    """Returns a printable report of each sensible configuration's memory and added time, and of which ones fit.
 
     Args:
         gpu: One GPU's name, such as `"RTX 4090"`, or its memory, in bytes or as `"24GB"`. `None` is this machine's.
         ram: The host's memory, which all the GPUs share. `None` is this machine's.
         gpus: More than one means FSDP2, on one machine.
-        batch_size: Of a micro-batch on one GPU. This and the next two serve the estimate of activations.
-        dtype: That the weights will be trained in. `None` is each parameter's own.
+        batch_size: The samples in a micro-batch on one GPU, for the estimate of activations.
+        sequence_length: The tokens in a sample, for the same estimate.
+        activation_checkpointing: Whether that estimate assumes checkpointing.
+        dtype: The dtype that the weights will be trained in. `None` is each parameter's own.
         optimizer: The rule's name in the frameworks: one that starts with `lean_`, or `adamw_factored`.
         lora_rank: Freezes the model, and trains LoRA adapters of this rank. Leave it out for a model that has them.
         lora_modules: The modules that get adapters, as in peft's `target_modules`.

@@ -48,31 +48,36 @@ class MemoryReport:
     """All that an optimizer keeps between steps, on this rank. The state of CPU parameters counts as host memory."""
 
     tensors: tuple[TensorReport, ...] = field(repr=False)
+    """A report for each parameter, with its `name`, `shape`, `format`, `weights`, `backend` and the four sizes."""
     allocated: bool
-    """False before the first step, when the report says what the trainable parameters will get: for lossless
-    state, at most."""
+    """False before the first step, when the report is a forecast. For lossless state that is an upper bound."""
     device_buffer_bytes: int = 0
+    """The device's buffers, which offloaded steps and the monitor reuse. `device_bytes` includes them."""
     host_buffer_bytes: int = 0
-    """The buffers that offloaded steps reuse, and the monitor's sample. The totals include them."""
+    """The host's buffers of the same kinds. `host_bytes` includes them."""
     gradient_bytes: int = 0
-    """The host memory of `gradients="offload"`, which they include too."""
+    """The host memory of `gradients="offload"`, which `host_bytes` includes too."""
     scratch_bytes: int = 0
-    """The most that the `torch` backend and Muon's iteration take for the length of a step. No total has it."""
+    """The most temporary memory that the `torch` backend and Muon's iteration take. No total includes it."""
 
     @property
     def state_bytes(self) -> int:
+        """The total on the device, the host and the disk."""
         return self.device_bytes + self.host_bytes + self.disk_bytes
 
     @property
     def device_bytes(self) -> int:
+        """The total on the device."""
         return self.device_buffer_bytes + sum(tensor.device_bytes for tensor in self.tensors)
 
     @property
     def host_bytes(self) -> int:
+        """The total in host memory."""
         return self.host_buffer_bytes + self.gradient_bytes + sum(tensor.host_bytes for tensor in self.tensors)
 
     @property
     def disk_bytes(self) -> int:
+        """The total in files."""
         return sum(tensor.disk_bytes for tensor in self.tensors)
 
     def __str__(self) -> str:
