@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
 
 def read_lines(path: Path) -> list[str]:
-    """UTF-8 or UTF-16, with any line ends. Blank lines are kept, as empty ones."""
+    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ends. Blank lines are kept."""
     try:
         data = path.expanduser().read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))  # the standard library's way to tell the UTFs apart
     except OSError as error:
         raise SystemExit(f"Can't read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SystemExit(f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}): save it as UTF-8.") from error
     if "\0" in text:
-        raise SystemExit(f"{path} is not text, or is UTF-16 with no byte order mark: save it as UTF-8.")
+        raise SystemExit(f"{path} is not plain text: save it as UTF-8.")
     return [line.rstrip() for line in re.split(r"\r*\n|\r", text)]
 
 
