@@ -6,6 +6,7 @@ Each row runs in a process of its own, the most valuable first, and is written t
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import signal
 import sys
 import time
@@ -27,6 +28,9 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, list[pl
     )
     parser.add_argument("--seconds", type=float, default=560, help="after which it stops (default: %(default)s)")
     parser.add_argument("--resume", action="store_true", help="run only the rows that --out has no outcome for")
+    parser.add_argument(
+        "--text", nargs="+", type=Path, default=[], metavar="FILE", help="for `evidence`: 500 MB of it make one epoch"
+    )
     parser.add_argument("--rehearse", action="store_true", help="at toy size without a GPU, to check this script")
     parser.add_argument("--list", action="store_true", help="name the rows, and run none")
     args = parser.parse_args(argv)
@@ -35,6 +39,8 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, list[pl
     if args.list:
         print(*(row.title for row in rows), sep="\n")
         parser.exit()
+    if absent := [str(path) for path in args.text if not path.expanduser().is_file()]:
+        parser.error(f"--text: there is no file {', '.join(absent)}")
     args.out = (args.out or checkout.WORK / ("rehearsal" if args.rehearse else "results")).expanduser().resolve()
     try:
         record = Record.open(args.out, args.rehearse)
@@ -49,6 +55,7 @@ def main(argv: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the row in progress is stopped too
     checkout.prepare(log)
     machine = Machine.rehearsal() if args.rehearse else Machine.gpu()
+    machine = dataclasses.replace(machine, texts=tuple(args.text), folder=args.out)
 
     # First and always, so that the figures say what they were measured on.
     found = processes.run(plan.MACHINE, machine, log, plan.MACHINE.seconds)

@@ -57,10 +57,19 @@ def rows_of(losses: Mapping[str, list[float]]) -> list[dict[str, Any]]:
             {
                 "optimizer": name,
                 "loss": statistics.mean(own),
-                "deviation": statistics.stdev(own),
+                "deviation": _deviation(own),
                 "excess": statistics.mean(excess),
-                "standard error": statistics.stdev(excess) / len(own) ** 0.5,
+                "standard error": _deviation(excess) / len(own) ** 0.5,
                 "excess by seed": excess,
             }
         )
     return rows
+
+
+def excess_of(row: dict[str, Any]) -> str:
+    return f"{row['excess']:+.4f} ± {row['standard error']:.4f}"
+
+
+def _deviation(values: list[float]) -> float:
+    """`statistics.stdev` would raise on the loss of a run that diverged."""
+    return float(torch.tensor(values, dtype=torch.float64).std())

@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_leaves
 
 import leanadam
 import leanadam_hf
-from benchmarks.gpu import llama
+from benchmarks import llama
 from benchmarks.gpu.machine import Machine, check_backend, require
+from benchmarks.gpu.text import read_batches
 
 STEPS, SAVE_AT, BATCH, SEQUENCE = 24, 16, 4, 32
 LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 3e-3, 0.1, 0.5
@@ -114,7 +115,7 @@ def _fit_with_trainer(machine: Machine, folder: Path, options: dict[str, Any], c
     )
     torch.manual_seed(1 if checkpoint else 0)  # so that only the checkpoint can supply the right weights
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager")
-    examples = [{"input_ids": row, "labels": row} for row in llama.read_batches(STEPS, BATCH, SEQUENCE).flatten(0, 1)]
+    examples = [{"input_ids": row, "labels": row} for row in read_batches(STEPS, BATCH, SEQUENCE).flatten(0, 1)]
     trainer = transformers.Trainer(model, arguments, train_dataset=examples)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
@@ -132,7 +133,7 @@ def _fit_by_hand(machine: Machine, folder: Path, options: dict[str, Any], checkp
         saved = torch.load(checkpoint, weights_only=True)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-    run, batches = Run(optimizer, [], []), llama.read_batches(STEPS, BATCH, SEQUENCE).to(machine.device)
+    run, batches = Run(optimizer, [], []), read_batches(STEPS, BATCH, SEQUENCE).to(machine.device)
     folder.mkdir()
     for step in range(SAVE_AT if checkpoint else 0, STEPS):
         if step == SAVE_AT:

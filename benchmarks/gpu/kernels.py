@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from benchmarks import llama
 from benchmarks.contenders import make_params
-from benchmarks.gpu import llama, optimizers
+from benchmarks.gpu import optimizers
 from benchmarks.gpu.machine import Machine, seconds_of
 from benchmarks.results import summary
 

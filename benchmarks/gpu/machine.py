@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,9 @@ class Machine:
     device: str
     backend: str
     """The `backend=` that gets the Triton kernels on this device."""
+    texts: tuple[Path, ...] = ()
+    folder: Path = Path()
+    """The files of `--text`, and the folder of `--out`."""
 
     @staticmethod
     def gpu() -> Machine:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.gpu.optimizers import OFFLOAD_MODES
 
-SECTIONS = ("environment", "tests", "kernels", "training", "offload")
+SECTIONS = ("environment", "tests", "kernels", "training", "offload", "evidence")
 
 
 class Row(NamedTuple):
@@ -69,6 +70,7 @@ ROWS = [
     *_kernels("LoRA", "int8, clipped", "torchao 8-bit"),
     *_kernels("1B", "fp8", "bf16", "fp32", "lossless_bf16", "torch fused, fp32 weights", "torchao 4-bit"),
     _tests("racecheck"),
+    Row("evidence", "evidence.compare", {"model": "124M"}, seconds=math.inf),
 ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.gpu import plan
 from benchmarks.results import rounded, table
 
-TABLES = ("environment", "tests", "job", "kernels", "training", "offload")
+TABLES = ("environment", "tests", "job", "kernels", "training", "offload", "evidence")
 
 
 @dataclasses.dataclass
@@ -59,7 +59,9 @@ class Record:
         return record
 
     def has_ended(self, row: plan.Row) -> bool:
-        return row.title in self.results and self.results[row.title].outcome != "no time"
+        """The evidence may have been missing only its text, and keeps a record of its own to go on from."""
+        unfinished = ("no time", "missing") if row.section == "evidence" else ("no time",)
+        return row.title in self.results and self.results[row.title].outcome not in unfinished
 
     def put(self, *results: Result) -> None:
         """Each replaces its row's earlier result, unless there was no time for it. Then the file is written."""
@@ -99,6 +101,8 @@ def rows_of(name: str, results: Iterable[Result]) -> list[dict[str, Any]]:
                 each.figures | ({} if each.outcome == "ok" else {each.labels["what"]: each.outcome})
             ).items()
         ]
+    if name == "evidence":
+        return [row for each in chosen for row in each.figures.values() or [each.labels | {"outcome": each.outcome}]]
     sizes = list(dict.fromkeys(next(iter(each.labels.values())) for each in chosen))
     chosen.sort(key=lambda each: sizes.index(next(iter(each.labels.values()))))
     return [each.labels | {"outcome": each.outcome} | each.figures for each in chosen]

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import checkout, llama, optimizers
+from benchmarks import llama
+from benchmarks.gpu import checkout, optimizers
 from benchmarks.gpu.machine import Machine, seconds_of
+from benchmarks.gpu.text import read_batches
 from benchmarks.results import summary
 
 
@@ -19,7 +21,7 @@ def measure(machine: Machine, model: str, optimizer: str) -> Iterator[dict[str, 
     contender, size = optimizers.find(optimizer, machine), llama.SIZES[model]
     warm_up, steps, batch, sequence = (2, 12 if model == "1B" else 4, 2, 2048) if machine.is_real else (1, 1, 2, 16)
     network = llama.Llama(size if machine.is_real else llama.toy(size)).filled(contender.dtype, machine.device)
-    batches = llama.read_batches(warm_up + steps, batch, sequence).to(machine.device)
+    batches = read_batches(warm_up + steps, batch, sequence).to(machine.device)
 
     is_ours, options = contender.package == "leanadam", dict[str, Any](lr=2e-5)
     if is_ours and contender.options.get("gradients") != "release":

@@ -13,8 +13,8 @@ import torch
 if sys.platform != "linux":
     pytest.skip("Triton is made for Linux", allow_module_level=True)
 
-from benchmarks import check_gpu, publish
-from benchmarks.gpu import environment, llama, plan, processes
+from benchmarks import check_gpu, llama, publish
+from benchmarks.gpu import environment, plan, processes
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.record import Record, Result
 from support.training import ROOT, run_python
@@ -25,13 +25,15 @@ ROWS = {row.title: row for row in plan.ROWS}
 
 def test_a_rehearsal_runs_every_section_and_the_main_job(tmp_path):
     """One test, so that the rehearsal runs once however the tests are spread over processes."""
-    output = run_python(ROOT / "benchmarks/check_gpu.py", "--rehearse", "--out", tmp_path, "--seconds", 850)
+    options = ("--rehearse", "--out", tmp_path, "--seconds", 850, "--text", ROOT / "LICENSE")
+    output = run_python(ROOT / "benchmarks/check_gpu.py", *options)
     results = Record.read(tmp_path / "results.json").results
     assert {title.partition(":")[0] for title in results} == set(plan.SECTIONS)
     for title, result in results.items():
         may_be_missing = "FlashOptim" in title or title.endswith("check")
         assert result.outcome == "ok" or (may_be_missing and result.outcome == "missing"), str(result)
     assert "| 1B | FlashOptim | missing |" in output
+    assert float(results["evidence: 124M"].figures["int8"]["bytes a parameter"]) < 2.1
     assert {"kernels: 1B, bitsandbytes 8-bit", "kernels: 1B, torchao 8-bit", "offload: 8B, swap, release"} < set(
         results
     )

@@ -1,4 +1,4 @@
-"""Llama (Touvron et al., 2023) in plain torch, with random weights and with activation checkpointing, and its text."""
+"""Llama (Touvron et al., 2023) in plain torch, with random weights."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-
-from corpus import read_text
 
 
 class Size(NamedTuple):
@@ -64,10 +62,11 @@ def _rotated(heads: Tensor) -> Tensor:
 
 
 class Llama(nn.Module):
-    """It is made without storage: `filled` gives it weights."""
+    """It is made without storage: `filled` gives it weights. `recomputes` is activation checkpointing."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, recomputes: bool = True) -> None:
         super().__init__()
+        self.recomputes = recomputes
         with torch.device("meta"):
             self.tokens, self.norm = nn.Embedding(size.vocabulary, size.width), nn.RMSNorm(size.width, 1e-5)
             self.layers = nn.ModuleList(Layer(size) for _ in range(size.layers))
@@ -83,12 +82,6 @@ class Llama(nn.Module):
         """The loss of predicting each token from those before it."""
         hidden = self.tokens(rows[:, :-1])
         for layer in self.layers:
-            hidden = checkpoint(layer, hidden, use_reentrant=False)
+            hidden = checkpoint(layer, hidden, use_reentrant=False) if self.recomputes else layer(hidden)
         logits = functional.linear(self.norm(hidden), (self.head or self.tokens).weight)
         return functional.cross_entropy(logits.flatten(0, 1).float(), rows[:, 1:].flatten())
-
-
-def read_batches(count: int, batch: int, sequence: int) -> Tensor:
-    """Passages of Python's reference manual, whose bytes are the tokens. Each has one more than `sequence`."""
-    passages = torch.tensor(list(read_text(None).encode())).unfold(0, sequence + 1, sequence)
-    return passages[torch.randint(len(passages), (count, batch), generator=torch.Generator().manual_seed(0))]
