@@ -1,4 +1,7 @@
-"""The classes of `leanadam_bnb.optim`, with the options of `leanadam run`."""
+"""The classes of `leanadam_bnb.optim`, with the options of `leanadam run`.
+
+This file's name counts: HF's Trainer gives embeddings 32-bit state if it finds "bitsandbytes" in the text of a class.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,21 @@ from typing import Any
 
 import leanadam
 from leanadam_bnb import optim
-from leanadam_run.stand_in import StandIn, taken_over
+from leanadam_run.stand_in import StandIn, report_on, taken_over
 
 
-def _stand_in(base: Any) -> type:
+def _stand_in(base: Any) -> Any:
     @functools.wraps(base.__init__)  # trainers read the signature to see what they may pass
     def construct(self: Any, *arguments: Any, **keywords: Any) -> None:
-        base.__init__(self, *arguments, **taken_over(keywords))
+        if isinstance(self, base):
+            base.__init__(self, *arguments, **taken_over(keywords))
+            report_on(self, keywords)
+        else:  # a subclass that has stayed the library's, and calls its parent by name
+            stand_in._stock.__init__(self, *arguments, **keywords)
 
-    return type(
-        base.__name__, (StandIn, base), {"__init__": construct, "__module__": __name__, "__doc__": base.__doc__}
-    )
+    namespace = {"__init__": construct, "__module__": __name__, "__doc__": base.__doc__}
+    stand_in: Any = type(base.__name__, (StandIn, base), namespace)
+    return stand_in
 
 
 _EXPORTED = {name: getattr(optim, name) for name in optim.__all__}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import leanadam
-from leanadam_run.stand_in import StandIn, say_left_alone, taken_over
+from leanadam_run.stand_in import StandIn, report_on, say_left_alone, taken_over
 
 
 class _Base(StandIn, leanadam.Adam):
@@ -20,10 +20,10 @@ class _Base(StandIn, leanadam.Adam):
     def __init__(self, params: ParamsT, bf16_stochastic_round: bool | None = False, **options: Any) -> None:
         if options.get("weights", "auto") == "auto":
             options["weights"] = "stochastic" if bf16_stochastic_round else "nearest"
-        options = taken_over(options)
-        self._follows_dtype = options.get("state") is None
-        options["state"] = options.get("state") or "fp32"
-        super().__init__(params, **options)
+        keywords = taken_over(options)
+        self._follows_dtype = keywords.get("state") is None
+        super().__init__(params, **keywords | {"state": keywords.get("state") or "fp32"})
+        report_on(self, options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         follows_dtype = self._follows_dtype and "state" not in param_group

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from leanadam_run.stand_in import StandIn, say_left_alone
+from leanadam_run.stand_in import StandIn, methods_of, say_left_alone
 
 # For each library, its stand-ins, and the base of all its optimizers as (submodule, name).
 _LIBRARIES = {
@@ -30,6 +30,7 @@ def patch(package: ModuleType) -> None:
         if isinstance(stock, type) and not issubclass(stock, StandIn):
             has_changed = True
             _set(stand_in, "_stock", stock)
+            _set(stand_in, "_stock_methods", methods_of(stock))
             for module in {package, sys.modules[stock.__module__]}:
                 _set(module, name, stand_in)
     if has_changed and (base := getattr(getattr(package, submodule, None), base_name, None)):

@@ -115,3 +115,15 @@ def test_gradients_taken_during_the_backward_pass_follow_overrides_or_refuse():
     assert_same(trained("release", optim_bits=32), trained("keep", optim_bits=32))
     with pytest.raises(ValueError, match="can't follow GlobalOptimManager's override of lr"):
         trained("release", lr=0.1)
+
+
+def test_a_compiled_step_follows_overrides_and_compiles_none_of_them():
+    def run(wrap):
+        params = make_params(shapes=SHAPES)
+        REAL.override_config(params[1], "lr", 0.1)
+        optimizer = optim.AdamW8bit(params)
+        optimizer.step = wrap(optimizer.step)
+        return snapshot(train(optimizer, 2))
+
+    with torch._dynamo.config.patch(recompile_limit=3, fail_on_recompile_limit_hit=True):
+        assert_same(run(lambda step: torch.compile(step, backend="eager")), run(lambda step: step))

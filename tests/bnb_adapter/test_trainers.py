@@ -10,6 +10,7 @@ from peft.optimizers import create_loraplus_optimizer
 
 from leanadam.cli import main
 from leanadam_bnb import optim
+from leanadam_run import for_bitsandbytes
 from support import hf_runs
 from support.bitsandbytes_runs import bits, sharded_run
 from support.networks import batches, make_network
@@ -36,7 +37,7 @@ def run_trainer(folder, library, steps, checkpoint=None):
 def test_hfs_trainer(tmp_path):
     start, (expected, expected_bits) = flat(hf_runs.make_model()), run_trainer(tmp_path / "all", bitsandbytes.optim, 6)
     assert (expected_bits[0], 8 in expected_bits) == (32, True)  # the Trainer overrides embeddings
-    assert run_trainer(tmp_path / "ours", optim, 4, tmp_path / "all/checkpoint-2")[1] == expected_bits
+    assert run_trainer(tmp_path / "ours", for_bitsandbytes, 4, tmp_path / "all/checkpoint-2")[1] == expected_bits
     main(["convert", str(tmp_path / "ours"), "--to", "bitsandbytes", "-o", f"{tmp_path}/back/"])
     weights, last_bits = run_trainer(tmp_path / "back", bitsandbytes.optim, 6, tmp_path / "back/checkpoint-4")
     assert last_bits == expected_bits

@@ -13,6 +13,7 @@ import bitsandbytes as bnb
 import pytest
 import torch
 import torchao.optim
+from torch.distributed.checkpoint.stateful import Stateful
 
 import leanadam
 import leanadam_bnb
@@ -128,7 +129,7 @@ def test_a_subclass_is_ours_unless_it_reaches_into_the_library(under_run, caplog
     under_run(state="int4")
     calls = []
 
-    class Counting(bnb.optim.AdamW8bit):
+    class Counting(bnb.optim.AdamW8bit, Stateful, abc.ABC):
         def __init__(self, params):
             super().__init__(params, lr=0.1)
 
@@ -137,6 +138,9 @@ def test_a_subclass_is_ours_unless_it_reaches_into_the_library(under_run, caplog
             return super().step(closure)
 
     class OwnMaths(bnb.optim.AdamW8bit):
+        def __init__(self, params):
+            bnb.optim.AdamW8bit.__init__(self, params)
+
         def update_step(self, *arguments):
             calls.append("update_step")
 
@@ -153,6 +157,32 @@ def test_a_subclass_is_ours_unless_it_reaches_into_the_library(under_run, caplog
         "OwnMaths,",
         "OwnState,",
     ]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [("base", "update_step"), ("class", "init_state"), ("instance", "get_config")],
+)
+def test_a_patch_that_our_step_would_skip_is_pointed_out(under_run, owner, method, monkeypatch, caplog):
+    under_run()
+    optimizer = bnb.optim.AdamW8bit(make_params(), announce=False)
+    with pytest.raises(AttributeError, match="start the script without `leanadam run`"):
+        getattr(optimizer, method)
+    owners = {"base": bnb.optim.optimizer.Optimizer2State, "class": type(optimizer), "instance": optimizer}
+    monkeypatch.setattr(owners[owner], method, lambda *_: None, raising=False)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # which patches `step`, to no harm
+    train(optimizer, 2)
+    (line,) = said(caplog)
+    assert f"skips the {method} that the script has patched in" in line
+
+
+@pytest.mark.parametrize("library", [bnb, torchao])
+def test_the_monitor_reports_by_itself_if_the_script_doesnt_know_of_it(under_run, library, caplog):
+    under_run(monitor=True)
+    train(library.optim.AdamW8bit(make_params(shapes=SHAPES), announce=False, monitor=True), 10)
+    optimizer = train(library.optim.AdamW8bit(make_params(shapes=SHAPES), announce=False), 10)
+    assert said(caplog) == [f"leanadam, at step 10: {optimizer.health()}"]
+    assert "step error 0.0" in caplog.text
 
 
 @pytest.mark.parametrize("name", torchao.optim.__all__)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 import leanadam
 from leanadam_bnb.optim import arguments
@@ -17,14 +17,7 @@ from leanadam_bnb.optim.overrides import HYPERPARAMETERS, Config, GlobalOptimMan
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State", "Optimizer8bit"]
 
 
-class _InPlaceOfBitsandbytes(type):
-    def __repr__(cls) -> str:
-        """HF's Trainer gives embeddings 32-bit state if it finds this word in the class's text, and then imports it."""
-        text = super().__repr__()
-        return f"{text[:-1]}, in place of bitsandbytes'>" if importlib.util.find_spec("bitsandbytes") else text
-
-
-class Optimizer8bit(leanadam.Optimizer, metaclass=_InPlaceOfBitsandbytes):
+class Optimizer8bit(leanadam.Optimizer):
     """The base of every class here, of 8 bits or 32. They all take the keywords of `leanadam.Optimizer` too.
 
     Args:
@@ -89,13 +82,7 @@ class Optimizer8bit(leanadam.Optimizer, metaclass=_InPlaceOfBitsandbytes):
         """Updates every parameter that has a gradient, and returns what `closure` returned."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        stepped = self
-        if any(HYPERPARAMETERS & config.keys() for config in (*registered(), *self._carried.values())):
-            # Schedulers and checkpoints go on seeing the user's groups. Only this twin, with the same state, has more.
-            stepped = object.__new__(type(self))
-            groups = [part for group in self.param_groups for part in split(group, self._overrides)]
-            vars(stepped).update(vars(self), param_groups=groups)
-        leanadam.Optimizer.step(stepped)  # torch may have wrapped `super().step`, which would run the hooks again
+        self._step_with_overrides()
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
@@ -117,6 +104,16 @@ class Optimizer8bit(leanadam.Optimizer, metaclass=_InPlaceOfBitsandbytes):
         own = {key: getattr(self, key) for key in ("args", "is_paged", "_narrow_state", "_steps_early")}
         carried = {param: config for param in params if (config := self._overrides(param))}
         return {**super().__getstate__(), **own, "_carried": carried}
+
+    @_disable_dynamo  # which would compile the search for overrides again for each parameter
+    def _step_with_overrides(self) -> None:
+        stepped = self
+        if any(HYPERPARAMETERS & config.keys() for config in (*registered(), *self._carried.values())):
+            # Schedulers and checkpoints go on seeing the user's groups. Only this twin, with the same state, has more.
+            stepped = object.__new__(type(self))
+            groups = [part for group in self.param_groups for part in split(group, self._overrides)]
+            vars(stepped).update(vars(self), param_groups=groups)
+        leanadam.Optimizer.step(stepped)  # torch may have wrapped `super().step`, which would run the hooks again
 
     def _state_of(self, optim_bits: int) -> str:
         return self._narrow_state if optim_bits == 8 else "fp32"
