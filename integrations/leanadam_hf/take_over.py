@@ -23,6 +23,13 @@ NAMES = BITSANDBYTES | TORCHAO
 
 def choose_stand_in(name: str, args: Any, model: Any, forced: dict[str, Any]) -> tuple[type, dict[str, Any]]:
     """As `choose`, for one of `NAMES`. Neither library need be installed."""
+    chosen, keywords = _choose(name, args, model, forced)
+    # The stock Trainer has it only in its groups, so a subclass's own groups get the default of the class.
+    del keywords["weight_decay"]
+    return chosen, keywords
+
+
+def _choose(name: str, args: Any, model: Any, forced: dict[str, Any]) -> tuple[type, dict[str, Any]]:
     import leanadam
     from leanadam_bnb.optim import GlobalOptimManager
     from leanadam_run import for_bitsandbytes, for_torchao

@@ -109,6 +109,22 @@ def test_optim_args_count_and_the_command_line_overrides_them(tmp_path, monkeypa
     variables = environment.for_command({"state_overrides": {"c_attn": "bf16"}}, tmp_path / "mark")
     monkeypatch.setenv(environment.VARIABLE, variables[environment.VARIABLE])
     assert matrix_and_embedding(build("paged_adamw_8bit", None)) == ("bf16", "fp32")
+    trainer = make_trainer(tmp_path, optim="paged_adamw_8bit")
+    for name, param in trainer.model.named_parameters():  # as under LoRA
+        param.requires_grad_("c_attn" not in name)
+    assert "bf16" not in {each.format for each in trainer.create_optimizer().memory().tensors}
+
+
+@pytest.mark.parametrize("name", ["paged_adamw_8bit", "lion_32bit", "adamw_torch_8bit"])
+def test_a_trainer_that_makes_its_own_groups_gets_the_decay_that_it_had(tmp_path, name):
+    def decays():
+        cls, keywords = transformers.Trainer.get_optimizer_cls_and_kwargs(arguments)
+        return keywords.get("weight_decay"), cls([torch.zeros(1)], **keywords).param_groups[0]["weight_decay"]
+
+    arguments = make_arguments(tmp_path, optim=name, weight_decay=0.5)
+    theirs = decays()
+    leanadam_hf.register(take_over=True)
+    assert decays() == theirs
 
 
 def test_a_worker_that_has_not_taken_over_refuses_the_name_and_gives_the_remedy(tmp_path):
