@@ -108,3 +108,15 @@ def test_options_as_people_type_them_equal_clean_ones(typed):
 def test_bad_text_is_refused_with_the_cause(typed, message):
     with pytest.raises(ValueError, match=message):
         leanadam.AdamW8bitConfig.parse(typed)
+
+
+def test_adam8bit_says_once_that_its_decay_is_not_that_of_bitsandbytes_namesake(caplog):
+    leanadam.presets._mention_l2_decay.cache_clear()
+    leanadam.Adam8bit(make_params())
+    leanadam.Adam8bit(make_params(), weight_decay=0.1, decoupled_weight_decay=True)
+    leanadam.Adam8bitConfig(weight_decay=0.1)
+    assert not caplog.messages
+    for _ in range(2):
+        leanadam.Adam8bit([{"params": make_params(), "weight_decay": 0.1}])
+    (line,) = caplog.messages
+    assert "use AdamW8bit or leanadam_bnb.optim.Adam8bit" in line

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -68,6 +70,21 @@ class Adam8bit(_LowBit):
     """`Adam` with `state="int8"`: 2 bytes of state a parameter, in blocks of 256 (after Dettmers et al., 2022)."""
 
     _STATE = "int8"
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        if group["params"] and group["weight_decay"] and not group["decoupled_weight_decay"]:
+            _mention_l2_decay()
+
+
+@functools.cache
+def _mention_l2_decay() -> None:
+    """In a log, since a warning would stop a program that means L2 decay and treats warnings as errors."""
+    logging.getLogger("leanadam").warning(
+        "leanadam.Adam8bit adds weight_decay to the gradient, as torch's Adam does, unless it loads a checkpoint that "
+        "decouples it. bitsandbytes' Adam8bit decouples it: for that, use AdamW8bit or leanadam_bnb.optim.Adam8bit."
+    )
 
 
 class AdamW8bit(_LowBit, AdamW):
