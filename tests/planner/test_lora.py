@@ -88,7 +88,7 @@ def test_a_model_that_is_quantized_or_adapted_already_is_planned_as_it_is(tmp_pa
 
 
 def test_a_count_has_a_llamas_modules(capsys):
-    main(["plan", "8B", "--gpu", "T4", "--lora-rank", "16", "--qlora", "--json"])
+    main(["plan", "8B", "--gpu", "T4", "--lora_rank=16", "--qlora", "--json"])  # as trainers spell it
     report = json.loads(capsys.readouterr().out)
     assert report["trainable_parameters"] == pytest.approx(
         41_943_040, rel=0.05

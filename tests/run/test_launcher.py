@@ -142,6 +142,7 @@ def test_a_command_that_cannot_start_gets_a_shells_status_and_the_remedy(tmp_pat
         ("--gradients release --max-grad-norm 1 true", "can't clip"),
         ("--block_size=33 true", "multiple of 32"),
         ("--state int4", "needs a command"),
+        ("--monitor true python x.py", "--monitor takes no value"),
         ("--lr 0.1 true", "unrecognized arguments: --lr"),
     ],
 )
@@ -159,8 +160,8 @@ def test_options_are_read_as_people_type_them_and_stop_at_the_command(monkeypatc
     command = ["python", "x.py", "--s", "1", "--state", "q", "--", "-h"]
     cli.main(["run", "--placement=DISK", "--offload_dir", "nvme", "--buffer-bytes", "64MiB", "--", *command])
     assert launched == [command, {"placement": "disk", "offload_dir": str(tmp_path / "nvme"), "buffer_bytes": 2**26}]
-    cli.main(["run", "--state-overrides", "lm_head:fp32", "--monitor", "true"])
-    assert json.loads(json.dumps(launched[2:])) == [["true"], {"state_overrides": {"lm_head": "fp32"}, "monitor": True}]
+    cli.main(["run", "--state-overrides", "lm_head:fp32", "--monitor", "ls"])
+    assert json.loads(json.dumps(launched[2:])) == [["ls"], {"state_overrides": {"lm_head": "fp32"}, "monitor": True}]
 
 
 def test_the_users_own_sitecustomize_and_pythonpath_still_count(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import re
 import sys
 from collections.abc import Sequence
 
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a pipe has an encoding that lacks most characters
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = parser.parse_args(arguments)
+    args = parser.parse_args(_with_hyphens(sys.argv[1:] if arguments is None else arguments))
     try:
         _COMMANDS[args.command].run(args)
     except BrokenPipeError:  # as under `| head`
@@ -32,3 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"leanadam: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _with_hyphens(arguments: Sequence[str]) -> list[str]:
+    """Trainers spell `--batch_size`. `run` has both spellings itself, since its command's flags must not change."""
+    if "run" in arguments[:1]:
+        return list(arguments)
+    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in arguments]

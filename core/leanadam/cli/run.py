@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> None:
     command = args.words[args.words[:1] == ["--"] :]
     if not command:
         raise ValueError("run needs a command, as in: leanadam run --state int4 python train.py")
+    if "monitor" in args and command[0].lower() in ("true", "false"):  # both are also programs, which end at once
+        raise ValueError(f"--monitor takes no value: drop '{command[0]}'.")
     given = {option.name: getattr(args, option.name) for option in _OPTIONS if option.name in args}
     config = AdamWConfig.parse(given)
     options = {name: getattr(config, name) for name in given}
