@@ -35,7 +35,7 @@ struct Patch {
     const uintptr_t upcoming = uintptr_t(first) + (kPatchRows * (stride + column) - column) * sizeof *first;
     for_each_vector(Vectors{0, width}, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       for (size_t byte = 0; byte < kPatchRows * kLanes * sizeof *first; byte += 64)
-        __builtin_prefetch((const void*)(upcoming + kPatchRows * i * sizeof *first + byte), 0, 2);
+        __builtin_prefetch((const void*)(upcoming + kPatchRows * i * sizeof *first + byte));
       Ints own[kPatchRows];
       UNROLL(8)
       for (int k = 0; k < kPatchRows; ++k) {

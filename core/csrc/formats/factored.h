@@ -77,7 +77,7 @@ class FactoredIntegers {
                                             kRowFactors,
                                             kColumnFactors,
                                             kTotals};
-  static constexpr int kStripSize = kLargestBlock;
+  static constexpr int kStripSize = 512;
 
   // Shifted down by 8, the words of `noise` are `kUnit - 1` less the 24 random bits.
   FactoredIntegers(const Job& job, void* const* tensors)

@@ -22,7 +22,7 @@ from leanadam.rules.base import SQUARE_DECAY
 from leanadam.tensors.shards import complete_sums, is_distributed
 from leanadam.tensors.subclasses import is_lazy
 
-_VECTOR = 4  # a kernel reads this many column factors at once
+_VECTOR = 16  # a kernel reads up to this many column factors at once
 
 
 class Reduction:
