@@ -1,6 +1,7 @@
 """The manual, held to the library."""
 
 import copy
+import importlib
 import json
 import re
 import shlex
@@ -102,6 +103,17 @@ def test_lightnings_yaml_builds_what_it_names():
     assert leanadam_lightning.SwapScheduler in map(type, command.trainer.callbacks)
 
 
+def test_fairseq_parses_its_commands_into_leanadams_optimizer():
+    importlib.import_module("leanadam_fairseq")  # before fairseq
+    from fairseq import optim, options
+
+    trainings = [words[1:] for words in commands(DOCS / "fairseq.md", "leanadam-fairseq") if words[0] == "train"]
+    assert trainings
+    for arguments in trainings:
+        parsed = options.parse_args_and_arch(options.get_training_parser(), arguments)
+        assert optim.OPTIMIZER_REGISTRY[parsed.optimizer].__module__.startswith("leanadam_fairseq")
+
+
 def test_deepspeeds_config_is_part_of_the_one_that_its_recipe_runs():
     from zero_offload import CONFIG
 
@@ -124,6 +136,16 @@ def test_the_reference_has_every_public_name():
     }
     configs = {f"{name}Config" for name in public}  # one sentence covers them
     assert set(re.findall(r"^::: (.*)", read("reference.md"), re.MULTILINE)) == public - configs
+
+
+def test_the_readme_shows_the_memory_of_the_demos_model():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with torch.device("meta"):
+        distilgpt2 = GPT2LMHeadModel(GPT2Config(n_layer=6))
+    params = [torch.empty(each.shape, requires_grad=True) for each in distilgpt2.parameters()]
+    forecast = str(leanadam.AdamW8bit(params).memory()).splitlines()[0]
+    assert examples(ROOT / "README.md", "text") == [forecast.replace(", from the first step", "") + "\n"]
 
 
 def test_the_readme_links_to_every_page():
