@@ -162,7 +162,7 @@ class AdamWScale(_StateByDtype):
     Args:
         kahan_sum: `True` is `weights="kahan"`.
         foreach: Ignored: `backend` picks the implementation.
-        correct_bias: `Adam`'s `bias_correction`.
+        correct_bias: Another name for `bias_correction`.
         use_state_dtype: `torch.float32`, `bfloat16` or `float16`, for the `state` of that name. With neither this nor
             `state`, a group of 16-bit parameters gets `"bf16"` and any other `"fp32"`.
     """
@@ -251,7 +251,7 @@ class AdamWFactored(Optimizer):
 
     Args:
         factor_embeddings: `False` keeps the second moments of the token embeddings and the head whole, which trains
-            better. They are told by their shape: more rows than any other matrix has rows or columns.
+            better. They are found by their shape: they have more rows than any other matrix has rows or columns.
     """
 
     _RULE, _ALWAYS_DECOUPLED = "adam_factored", True
@@ -288,7 +288,7 @@ class Lion(Optimizer):
         p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * grad)
         m = beta2 * m + (1 - beta2) * grad
 
-    Every step has the size `lr`, so it wants a rate 3 to 10 times below AdamW's, and a decay as many times above.
+    Every step has the size `lr`, so use a rate 3 to 10 times below AdamW's, and a weight decay as many times above.
     `state` is `"fp32"`, `"bf16"` or `"int8"`.
     """
 
@@ -330,12 +330,12 @@ class Muon(Optimizer):
     It takes the arguments of `torch.optim.Muon`, and the keywords of `Optimizer`. See `muon_groups`.
 
     Args:
-        adjust_lr_fn: With `"match_rms_adamw"`, a rate and a decay that suit AdamW suit the whole optimizer.
-        stacked: Whether a tensor of more than two dimensions is a stack of matrices, as of experts. If not, it is a
-            convolution's, and all dimensions but the first are joined. One of three dimensions must be told.
+        adjust_lr_fn: How the rate depends on a matrix's shape. With `"match_rms_adamw"`, AdamW's `lr` suits Muon too.
+        stacked: `True` treats a tensor's last two dimensions as matrices, as in a stack of experts. `False` joins all
+            dimensions but the first, as for a convolution. `None` is `False`, but refuses three dimensions.
         transposed: Whether a matrix has a row for each input, which changes only the `"original"` factor on the rate.
         adam_betas: The `betas` of the AdamW groups, which share `lr`, `weight_decay` and `state` unless they name them.
-        adam_eps: Their `eps`.
+        adam_eps: The `eps` of the AdamW groups.
     """
 
     _RULE = "muon"
