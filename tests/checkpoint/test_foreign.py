@@ -75,8 +75,8 @@ def test_a_lion_pytorch_run_goes_on():
         (torch.optim.AdamW, "for the 'adam' rule"),
         (lambda params: torch.optim.AdamW(params, eps=0.0), "for the 'adam' rule"),
         (bnb.optim.AdamW8bit, "for the 'adam' rule"),
-        (lambda params: bnb.optim.SGD8bit(params, lr=0.1, momentum=0.9), "bitsandbytes.*not plain Adam or Lion"),
-        (bnb.optim.RMSprop8bit, "bitsandbytes.*not plain Adam or Lion"),
+        (lambda params: bnb.optim.SGD8bit(params, lr=0.1, momentum=0.9), "bitsandbytes.*not plain Adam or Lion[.]"),
+        (bnb.optim.RMSprop8bit, "bitsandbytes.*not plain Adam or Lion[.]"),
         (lambda params: torch.optim.SGD(params, momentum=0.9), "nor another rule's"),
     ],
 )

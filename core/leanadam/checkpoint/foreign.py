@@ -127,8 +127,7 @@ def _rule_of(group: Mapping[str, Any], entries: list[Any]) -> Rule:
     count = sum(key in entry for key in ("exp_avg", "exp_avg_sq", "state1", "state2", "momentum_buffer"))
     matching = [rule for rule in fitting if len(rule.buffers[0].names) == count]
     if not matching and "state1" in entry:  # its SGD and RMSprop have Adam's group keys
-        known = " or ".join(dict.fromkeys(rule.kernel.capitalize() for rule in RULES.values() if "betas" in rule.keys))
-        raise ValueError(f"The checkpoint is bitsandbytes', of an optimizer that is not plain {known}. {START_AFRESH}.")
+        raise ValueError(f"The checkpoint's optimizer is bitsandbytes', but not plain Adam or Lion. {START_AFRESH}.")
     return (matching or fitting)[0]
 
 
