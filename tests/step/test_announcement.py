@@ -49,3 +49,15 @@ def test_nothing_is_said_unasked_or_of_an_optimizer_that_has_not_trained(caplog)
     assert not caplog.messages
     train(model, optimizer)
     assert len(caplog.messages) == 1
+
+
+def test_a_trainer_with_an_optimizer_for_each_parameter_gets_one_line_for_them_all(caplog):
+    model = torch.nn.Sequential(*network(), torch.nn.Linear(4, 4))
+    train(model, leanadam.AdamW8bit(model.parameters(), announce=True))
+    optimizers = {param: leanadam.AdamW8bit([param], announce=True) for param in model.parameters()}
+    _never_used = leanadam.AdamW8bit(model.parameters(), announce=True)
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(lambda param: optimizers[param].step())
+    model(torch.ones(2, 128)).sum().backward()
+    whole, parts = caplog.messages
+    assert parts == whole.replace("runs", "runs 6 of").replace("Its", "Their")

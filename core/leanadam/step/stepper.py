@@ -59,6 +59,7 @@ class Stepper:
         if self.settings["placement"] in ("cpu", "disk") and self.settings["cpu_threads"] is None:
             _mention_one_thread()
         self._meet_fsdp1(optimizer.param_groups, clips=False)
+        self._announcement.begin(optimizer)
 
     def add_group(self, optimizer: torch.optim.Optimizer, number: int) -> None:
         self.gradients.add_group(optimizer, number)  # first, since its hooks replace the parameters' `__dict__`
