@@ -17,7 +17,11 @@ class HealthCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, needs_monitor: bool) -> None:
         self._needs_monitor = needs_monitor
         self._unmonitored: weakref.WeakSet[leanadam.Optimizer] = weakref.WeakSet()
-        self._advised = 0
+        self._advised = self._overflows = 0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """DeepSpeed skips a step without asking the optimizer."""
+        self._overflows += bool(getattr(getattr(given["optimizer"], "optimizer", None), "overflow", False))
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         logs, optimizer = given["logs"], given["optimizer"]
@@ -30,6 +34,7 @@ class HealthCallback(TrainerCallback):  # type: ignore[misc]
             self._unmonitored.add(optimizer)
             return
         metrics = {f"leanadam/{name}": value for name, value in health.metrics().items()}
+        metrics["leanadam/skipped_steps"] += self._overflows
         state.log_history[-1].update(metrics)  # the Trainer has made its copy already
         if "loss" in logs:  # the last logs are also what `train()` returns
             logs.update(metrics)

@@ -20,18 +20,23 @@ class HealthLogger(Callback):
     """
 
     def __init__(self) -> None:
-        self._step_at_start = 0
+        self._step_at_start = self._overflows = 0
         self._advised: Counter[int] = Counter()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._step_at_start = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.global_step == self._step_at_start or not trainer._logger_connector.should_update_logs:
+        if trainer.global_step == self._step_at_start:
+            return
+        # DeepSpeed skips a step without asking the optimizer, of which it takes only one.
+        self._overflows += any(getattr(each, "overflow", False) for each in trainer.optimizers)
+        if not trainer._logger_connector.should_update_logs:
             return
         for number, optimizer in enumerate(_ours(trainer)):
             health, prefix = optimizer.health(), f"leanadam/{number}/" if number else "leanadam/"
-            pl_module.log_dict({prefix + name: value for name, value in health.metrics().items()}, batch_size=1)
+            metrics = health.metrics() | {"skipped_steps": float(health.skipped_steps + self._overflows)}
+            pl_module.log_dict({prefix + name: value for name, value in metrics.items()}, batch_size=1)
             if len(health.advice) > self._advised[number] and trainer.is_global_zero:
                 self._advised[number] = len(health.advice)
                 _log.warning("leanadam, at step %d: %s", trainer.global_step, " ".join(health.advice))

@@ -48,6 +48,7 @@ def on_each_rank(runs, folder, setups):
         "fp16": [runs.directly(next(folders), config(*setup, **fp16)) for setup in setups],
         "codes": [runs.save_for_other_ranks(folder / f"stage {stage}", stage) for stage in dict(setups)],
         "monitored": [runs.monitored(config(stage)) for stage in (2, 3)],
+        "logged skips": runs.skips_in_logs(next(folders), config(2, **fp16)),
         "equal partitions": runs.streams_of_equal_partitions(),
         "interchange": runs.to_and_from_torchs_adamw(next(folders)),
         "embedding_state": runs.with_embedding_state(next(folders)),
@@ -115,6 +116,8 @@ def test_zero_steps_what_was_asked_for_or_refuses(tmp_path, request, subtests):
         for outcome in (*first["fp16"], *second["fp16"]):
             assert_trained_and_resumed(outcome, 0.01)
             assert outcome["skipped"] == 3
+    with subtests.test("the Trainer and Lightning log the steps that DeepSpeed skips"):
+        assert first["logged skips"] == [1, 1]
     with subtests.test("a universal checkpoint takes converted files, and resumes with 8-bit state on other ranks"):
         assert set(first["codes"]) == {"'exp_avg'"}
         for outcome in alone["universal"]:

@@ -268,7 +268,7 @@ class ForTheTrainer(torch.nn.Module):
         return {"loss": loss_of(self.network, inputs)}
 
 
-def make_trainer(folder, config, route="name", optim_args=None):
+def make_trainer(folder, config, route="name", optim_args=None, **others):
     reset_accelerate()
     leanadam_hf.unregister() if route == "no patch" else leanadam_hf.register()
     arguments = transformers.TrainingArguments(
@@ -289,6 +289,7 @@ def make_trainer(folder, config, route="name", optim_args=None):
         dataloader_pin_memory=False,
         disable_tqdm=True,
         report_to=[],
+        **others,
     )
     model, keywords = ForTheTrainer(embeds="embedding" in (optim_args or "")), {}
     if route == "no patch":
@@ -370,6 +371,21 @@ def through_lightning(folder, stage, offload):
         trainer.fit(ForLightning(), iter(inputs), ckpt_path=checkpoint)
         engines.append(trainer.strategy.deepspeed_engine)
     return compared(*engines)
+
+
+def skips_in_logs(folder, config):
+    """What the Trainer and Lightning log after three steps under fp16, of which DeepSpeed skips the first."""
+    inputs = [batch(0) * torch.nan, batch(1), batch(2)]
+    trainer = make_trainer(folder, config, fp16=True)
+    trainer.args.save_strategy, trainer.train_dataset = "no", [{"inputs": row} for rows in inputs for row in rows]
+    leanadam_hf.log_health(trainer)
+    trainer.train()
+    strategy = OnTheCpu(config=config | {"zero_allow_untested_optimizer": True})
+    other = lightning_trainer(
+        strategy, callbacks=[leanadam_lightning.HealthLogger()], log_every_n_steps=3, enable_checkpointing=False
+    )
+    other.fit(ForLightning(), iter(inputs))
+    return [float(logs["leanadam/skipped_steps"]) for logs in (trainer.state.log_history[-1], other.callback_metrics)]
 
 
 def lightning_with_a_block(choice=None):
