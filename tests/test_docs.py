@@ -183,10 +183,10 @@ CAUGHT = re.compile(
 
 
 def needs_a_row(message):
-    if message.is_warning:
+    if message.kind == "warning":
         return True
     is_bad_argument = message.path.startswith(ONLY_BAD_ARGUMENTS) or BAD_ARGUMENT.search(message.text)
-    return not (is_bad_argument or message.call == "UnreadableError" or CAUGHT.search(message.text))
+    return not (is_bad_argument or message.kind == "UnreadableError" or CAUGHT.search(message.text))
 
 
 def test_troubleshooting_quotes_only_words_that_the_source_has():
@@ -197,6 +197,6 @@ def test_troubleshooting_quotes_only_words_that_the_source_has():
 def test_troubleshooting_has_every_warning_and_refusal():
     patterns = quotes().values()
     expected = list(filter(needs_a_row, messages()))
-    assert sum(each.is_warning for each in expected) > 20, "the source was not read"
+    assert sum(each.kind == "warning" for each in expected) > 20, "the source was not read"
     missing = [each for each in expected if not any(pattern.search(each.text) for pattern in patterns)]
     assert not missing, "Quote a few words of each in docs/troubleshooting.md:\n" + "\n".join(map(str, missing))

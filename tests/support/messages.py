@@ -7,22 +7,16 @@ from typing import NamedTuple
 
 from support.training import ROOT
 
-# With the library's own functions that take a message.
-_WARNS = re.compile(r"warnings\.warn|_log\.warning|_warn_once", re.IGNORECASE)
-_REFUSES = re.compile(r".+\._refuse")
+_WARNS = re.compile(r"warnings\.warn|_log\.warning", re.IGNORECASE)
 
 
 class Message(NamedTuple):
     path: str
     line: int
-    call: str
-    """The exception, or the function that warns."""
+    kind: str
+    """The exception's name, or "warning"."""
     text: str
     """With `…` for each part that is filled in at run time."""
-
-    @property
-    def is_warning(self):
-        return bool(_WARNS.fullmatch(self.call))
 
 
 @functools.cache
@@ -62,29 +56,36 @@ def _text(node):
     return "…"
 
 
-def _messages_in(path, function):
+def _first_arguments(function, wrappers):
+    """Each call in it that warns or is raised, with its kind, and with each value that its first argument may have."""
     variables = _assignments(ast.walk(function))
     for node in ast.walk(function):
         call = node.exc if isinstance(node, ast.Raise) else node
         if not isinstance(call, ast.Call) or not call.args or not isinstance(call.func, ast.Name | ast.Attribute):
             continue
         name = ast.unparse(call.func)
-        if isinstance(node, ast.Raise) or _WARNS.fullmatch(name) or _REFUSES.fullmatch(name):
+        kind = name if call is not node else "warning" if _WARNS.fullmatch(name) else None
+        if kind := kind or wrappers.get(name.rpartition(".")[2].removesuffix("_once")):
             for first in variables.get(getattr(call.args[0], "id", None), call.args[:1]):
-                text = " ".join(map(_text, [first, *call.args[1:]]))
-                yield Message(path, node.lineno, name, text)
+                yield call, kind, first
 
 
-@functools.cache
+def _messages_in(path, tree):
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    wrappers = {  # the module's own functions that are given a message to warn of or to raise
+        function.name.removesuffix("_once"): kind
+        for function in functions
+        for _, kind, first in _first_arguments(function, {})
+        if getattr(first, "id", None) in [each.arg for each in function.args.args]
+    }
+    for function in functions:
+        for call, kind, first in _first_arguments(function, wrappers):
+            yield Message(path, call.lineno, kind, " ".join(map(_text, [first, *call.args[1:]])))
+
+
 def messages():
     """Those that have words of their own, and don't just pass another's on."""
-    found = {
-        message
-        for path, tree in _trees().items()
-        for function in ast.walk(tree)
-        if isinstance(function, ast.FunctionDef)
-        for message in _messages_in(path, function)
-    }
+    found = {message for path, tree in _trees().items() for message in _messages_in(path, tree)}
     return sorted(message for message in found if re.search(r"\w \w", message.text))
 
 
