@@ -54,18 +54,47 @@ lint: $(VENV)/.has-test
 docs: $(VENV)/.has-test
 	$(BIN)/mkdocs build
 
-# WIKITEXT is a folder with WikiText-2's valid.txt and test.txt.
-bench: $(VENV)/.has-bench
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.speed
-	for name in scale checkpoints release offload; do $(BIN)/python -m benchmarks.$$name || exit; done
-	$(BIN)/python -m benchmarks.memory $(if $(WIKITEXT),--text $(WIKITEXT)/valid.txt)
-	$(BIN)/python -m benchmarks.fidelity $(if $(WIKITEXT),--text $(WIKITEXT)/valid.txt)
+# Every published figure but those of `make evidence`. WIKITEXT and MULTI30K are folders: see docs/benchmarks.md.
+# The timings run one at a time, and the others two at a time, the longest first.
+TIMED := $(addprefix build/bench/,speed scale muon_speed monitor_cost host_time startup)
+UNTIMED := $(addprefix build/bench/,finetuning fidelity translation checkpoints gain memory offload monitor lion_gain \
+	release operations compiled_kernels)
+bench: $(VENV)/.has-bench $(VENV)/.has-fairseq-itself
+	@test -f "$(WIKITEXT)/valid.txt" -a -f "$(MULTI30K)/train.en" || { echo "Set WIKITEXT and MULTI30K."; false; }
+	-$(MAKE) --keep-going --jobs 1 $(TIMED)
+	-$(MAKE) --keep-going --jobs 2 $(UNTIMED)
 	$(BIN)/python -m benchmarks.publish
+	@ls $(TIMED) $(UNTIMED) > /dev/null || { echo "Those failed: see build/bench/NAME.log, and run this again."; false; }
+	rm -r build/bench
 
+# Without this, glibc gives a step's temporaries back to the system, and the next step takes page faults.
+KEEP_HEAP := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=2000000000
+TEXT = $(WIKITEXT)/valid.txt
+environment.speed := OMP_NUM_THREADS=2
+environment.scale := OMP_NUM_THREADS=2
+environment.finetuning := $(KEEP_HEAP)
+command.monitor_cost = monitor --cost
+command.finetuning = finetuning $(WIKITEXT)
+command.fidelity = fidelity --text $(TEXT)
+command.translation = translation $(MULTI30K)
+command.gain = fidelity --long --seeds 1 --text $(TEXT)
+command.memory = memory --text $(TEXT)
+command.monitor = monitor --text $(TEXT)
+command.lion_gain = lion_gain $(TEXT)
+command.compiled_kernels = compiled_kernels --keep
+
+# The file marks a benchmark as done, so an interrupted `make bench` goes on with the others.
+build/bench/%:
+	@mkdir -p $(@D)
+	@echo "$$(date +%T) $*"
+	@PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(environment.$*) \
+		$(BIN)/python -m benchmarks.$(or $(command.$*),$*) > $@.log 2>&1
+	@touch $@
+
+# The training comparison. It goes on from the runs in build/evidence, so delete that folder to start again.
 evidence: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.fidelity --long --seeds 1 --text $(WIKITEXT)/valid.txt
-	$(BIN)/python -m benchmarks.training $(WIKITEXT)
-	$(BIN)/python -m benchmarks.finetuning $(WIKITEXT)
+	$(KEEP_HEAP) $(BIN)/python -m benchmarks.evidence --workers 2 --keep $(WIKITEXT)/valid.txt $(WIKITEXT)/test.txt \
+		$(MULTI30K)/train.en $(MULTI30K)/train.de $(ARGS)
 	$(BIN)/python -m benchmarks.publish
 
 $(VENV)/.has-torch:

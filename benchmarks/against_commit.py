@@ -95,7 +95,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, help="(default: torch's)")
     parser.add_argument("--passes", type=int, default=3, help="over all rows")
     parser.add_argument("--rounds", type=int, default=8, help="for each row in a pass")
-    parser.add_argument("--keep", action="store_true", help="write measured/against_commit.json")
     args = parser.parse_args()
     if min(args.passes, args.rounds) < 1:
         parser.error("--passes and --rounds must be at least 1")
@@ -120,10 +119,9 @@ def main() -> None:
             "ms": 1e3 * statistics.median(own for own, _ in pairs),
             "earlier ms": 1e3 * statistics.median(other for _, other in pairs),
         }
-        | ({"commit": args.commit} if args.commit else {})
         for row, pairs in timings.items()
     ]
-    report("against_commit", results, keep=args.keep)
+    report("against_commit", results, keep=False)
 
 
 if __name__ == "__main__":

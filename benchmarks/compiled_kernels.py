@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from benchmarks.results import report
+from benchmarks.results import report, table
 from leanadam.backends.triton import factor_sums, norms, scalars
 from leanadam.backends.triton.families import Family, kernel_of
 from leanadam.backends.triton.formats.lossless.launch import MEASURE_OLD_PAGES
@@ -82,6 +82,8 @@ BUDGETS = {
 
 FACTORED = [Step("int4", dtype, rule="adam_factored") for dtype in (torch.bfloat16, torch.float32)]
 """With the sums that come before it, each must take no more instructions than int8's step."""
+
+_PUBLISHED = ("kernel", "instructions an element", "of them for sums", "registers")
 
 _WEIGHTS = [
     *((torch.bfloat16, name) for name in WEIGHT_MODES),
@@ -229,9 +231,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--extent", choices=("few", "sample", "every"), default="sample", help="every: half an hour")
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--keep", action="store_true", help="record sm_90's counts of instructions, to be published")
     args = parser.parse_args()
     found = [each for name in args.targets for each in rows_for(name, args.extent)]
-    report("compiled_kernels", [row for row, _ in found], keep=False)
+    print(table([row for row, _ in found]))
+    counted = [{key: row.get(key, "") for key in _PUBLISHED} for row, _ in found if "instructions an element" in row]
+    if args.keep and counted:
+        report("compiled_kernels", counted)
     print(f"{len(found)} compilations, with at most {max(row['registers'] for row, _ in found)} registers.")
     sys.exit("\n".join(str(row) for row, is_faulty in found if is_faulty) or None)
 

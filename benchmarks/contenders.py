@@ -19,6 +19,9 @@ GPT2_SHAPES = [(50257, 768), (1024, 768), *_LAYER * 12, (768,), (768,)]
 _LLAMA_LAYER = [*[(2048, 2048), (512, 2048), (8192, 2048), (2048,)] * 2, (2048, 8192)]
 LLAMA_1B_SHAPES = [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)]
 LORA_SHAPES = [(8, 1024), (1024, 8)] * 1000
+_LLAMA_8B_LAYER = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
+LLAMA_8B_MATRICES = [(128256, 4096), *_LLAMA_8B_LAYER * 32, (128256, 4096)]
+ADAPTER_SHAPES = [shape for rows, columns in _LLAMA_8B_LAYER * 32 for shape in ((16, columns), (rows, 16))]
 
 
 def ours(isa: str = "", cls: Factory = leanadam.AdamW, **fixed: Any) -> Factory:

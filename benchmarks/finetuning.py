@@ -5,21 +5,26 @@ The reference is mixed precision as it is usually done: torch's AdamW on fp32 ma
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
+import argparse
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from benchmarks.contenders import LOW_BIT_PEERS, TORCH, ours, peer
+import leanadam
+from benchmarks.contenders import LOW_BIT_PEERS, TORCH, Factory, ours, peer
 from benchmarks.language_model import backward
-from benchmarks.paired import REFERENCE, Builder, compare, on_parameters, parse_arguments, warm_up_and_decay
+from benchmarks.paired import REFERENCE, rows_of, warm_up_and_decay
 from benchmarks.results import report
 from leanadam.weights import WEIGHT_MODES
 
 MODEL, SEQUENCE, _HELD_OUT_ROWS = "distilbert/distilgpt2", 128, 24
+STEPS, SEEDS = 30, 3
+
+Builder = Callable[..., torch.optim.Optimizer]
+"""From a model and AdamW's keywords."""
 
 
 def on_fp32_masters(params: Iterable[torch.Tensor], **options: Any) -> torch.optim.Optimizer:
@@ -39,17 +44,24 @@ def on_fp32_masters(params: Iterable[torch.Tensor], **options: Any) -> torch.opt
     return optimizer
 
 
-CONTENDERS = {
+def _muon(model: Any, **options: Any) -> torch.optim.Optimizer:
+    return leanadam.Muon8bit(leanadam.muon_groups(model), adjust_lr_fn="match_rms_adamw", weights="exact", **options)
+
+
+def _on_parameters(factory: Factory) -> Builder:
+    return lambda model, **options: factory(model.parameters(), **options)
+
+
+_FACTORIES = {
     REFERENCE: on_fp32_masters,
     **{f"fp32, {weights}": ours(weights=weights) for weights in WEIGHT_MODES},
-    **{f"{state}, stochastic": ours(state=state) for state in ("int8", "fp8", "int4")},
-    "int8, exact": ours(state="int8", weights="exact"),
+    **{f"{state}, stochastic": ours(state=state) for state in ("int8", "int4")},
     "bitsandbytes 8-bit": LOW_BIT_PEERS["bitsandbytes 8-bit"],
-    **{
-        f"torchao {bits}-bit, stochastic": peer("torchao.optim", f"AdamW{bits}bit", bf16_stochastic_round=True)
-        for bits in (8, 4)
-    },
+    "torchao 8-bit, stochastic": peer("torchao.optim", "AdamW8bit", bf16_stochastic_round=True),
+    "int8, exact": ours(state="int8", weights="exact"),
+    "factored, exact": ours(cls=leanadam.AdamWFactored, weights="exact"),
 }
+CONTENDERS = {name: _on_parameters(factory) for name, factory in _FACTORIES.items()} | {"8-bit Muon, exact": _muon}
 
 
 def read_texts(wikitext: Path) -> list[torch.Tensor]:
@@ -76,12 +88,18 @@ def held_out_loss(texts: list[torch.Tensor], steps: int, build: Builder, seed: i
 
 
 def main() -> None:
-    args = parse_arguments(__doc__, seeds=3, steps=40)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wikitext", type=Path, help="a folder with WikiText-2's valid.txt, to train on, and test.txt")
+    parser.add_argument("--steps", type=int, default=STEPS)
+    args = parser.parse_args()
     texts = read_texts(args.wikitext)
-    print(f"Before training: {held_out_loss(texts, 0, on_parameters(TORCH), 0):.4f}")
-    report(
-        "finetuning", compare(CONTENDERS, args.seeds, functools.partial(held_out_loss, texts, args.steps)), args.keep
-    )
+    before = held_out_loss(texts, 0, CONTENDERS[REFERENCE], 0)
+    losses: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    for seed in range(SEEDS):
+        for name, own in losses.items():
+            own.append(held_out_loss(texts, args.steps, CONTENDERS[name], seed))
+            print(f"seed {seed}, {name}: {own[-1]:.5f}", flush=True)
+    report("finetuning", rows_of(losses | {"no training": [before] * SEEDS}), keep=args.steps == STEPS)
 
 
 if __name__ == "__main__":

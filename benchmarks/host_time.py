@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 import leanadam
+from benchmarks.contenders import ADAPTER_SHAPES, LLAMA_8B_MATRICES
 from benchmarks.results import report, summary
 from leanadam.backends import Scalars, Work
 from leanadam.backends.triton import TritonBackend, kernels, launch
@@ -27,10 +28,6 @@ from leanadam.placement import Updater
 from leanadam.rules import RULES
 from leanadam.tensors.shards import Shard
 from leanadam.weights import STOCHASTIC
-
-_LAYER = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
-MATRICES = [(128256, 4096), *_LAYER * 32, (128256, 4096)]
-ADAPTERS = [shape for rows, columns in _LAYER * 32 for shape in ((16, columns), (rows, 16))]
 
 
 def _nothing(*arguments: Any, **keywords: Any) -> None:
@@ -57,7 +54,7 @@ def seconds_of(function: Callable[[], object]) -> float:
 
 
 def lora(rounds: int, moves_gradients: bool) -> dict[str, Any]:
-    params = [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ADAPTERS]
+    params = [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ADAPTER_SHAPES]
     gradients = itertools.cycle([[torch.empty_like(param) for param in params] for _ in range(1 + moves_gradients)])
     ours, theirs = leanadam.AdamW8bit(params, backend="triton"), torch.optim.AdamW(params, fused=True)
     times = []
@@ -75,7 +72,7 @@ def lora(rounds: int, moves_gradients: bool) -> dict[str, Any]:
 def lossless(rounds: int) -> dict[str, Any]:
     rule, state, cpu = RULES["adam"], FORMATS["lossless"], torch.device("cpu")
     coding, works = Coding(state, STOCHASTIC, state.block_size(None), rule.buffers[:1]), []
-    for row, shape in enumerate(MATRICES):
+    for row, shape in enumerate(LLAMA_8B_MATRICES):
         stored = Stored.empty(coding, Shard.whole(shape), cpu, torch.bfloat16)
         tensors = {
             spec.name: [torch.empty(8, dtype=spec.dtype) for _ in page_sizes(stored.layout.size)]

@@ -11,7 +11,7 @@ from matplotlib.ticker import NullFormatter
 _STYLES = {"leanadam": ("#0b6fb8", "o"), "bitsandbytes": ("#d1620a", "s"), "torchao": ("#6b6b6b", "^")}
 _PANELS = {
     "step error": "Step error against fp32 AdamW",
-    "CPU step time": "CPU step time over torch's fused fp32 AdamW",
+    "CPU step time": "CPU step time over torch's, with AVX-512",
 }
 _LINE = 0.055  # a label's height, as a share of the panel's
 
@@ -24,8 +24,9 @@ def draw(points: list[dict[str, Any]], path: Path) -> None:
             own = [point for point in shown if _library(point) == library]
             sizes, values = ([point[each] for point in own] for each in ("bytes a parameter", key))
             axes.scatter(sizes, values, color=colour, marker=marker, label=library, s=38, alpha=0.85, zorder=3)
-        axes.set(xscale="log", yscale="log", xlim=(0.85, 11), xlabel="Bytes of state a parameter", title=title)
+        axes.set(xscale="log", xlim=(0.85, 11), xlabel="Bytes of state a parameter", title=title)
         axes.set_xticks([1, 2, 4, 8], ["1", "2", "4", "8"])
+        axes.set(**{"yscale": "log"} if key == "step error" else {"ylim": (0, 1.1 * max(each[key] for each in shown))})
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_formatter("{x:g}")
         axes.margins(y=0.1)

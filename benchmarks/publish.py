@@ -1,4 +1,4 @@
-"""Makes the docs' tables, and the README's picture, from `measured/*.json`."""
+"""Makes the docs' tables, and their pictures, from `measured/*.json`."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import paired
+from benchmarks.contenders import LOW_BIT_PEERS
+from benchmarks.evidence.comparison import Comparison
 from benchmarks.gpu import record
 from benchmarks.results import MEASURED, table
+from leanadam.formats import FORMATS
 
 ROOT = Path(__file__).parents[1]
-PAGES = (
-    ROOT / "README.md",
-    *(ROOT / f"docs/{name}.md" for name in ("benchmarks", "offload", "health", "lion", "muon")),
-)
-GPU = MEASURED / "gpu.json"
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if "<!-- table:" in page.read_text(encoding="utf-8")
+]
+GPU, EVIDENCE = MEASURED / "gpu.json", MEASURED / "evidence.json"
 Rows = list[dict[str, Any]]
 
-_HEADLINES = ("int8", "bitsandbytes 8-bit", "torchao 8-bit", "int4", "torchao 4-bit", "lossless")
+_HEADLINES = ("int8", "bitsandbytes 8-bit", "torchao 8-bit", "int4", "torchao 4-bit", "lossless", "DeepSpeedCPUAdam")
 
 
 def rows_of(name: str) -> Rows:
@@ -31,7 +35,7 @@ def rows_of(name: str) -> Rows:
 
 
 def points() -> Rows:
-    """Each format and peer with its size, its step error at beta2 0.999, and its time."""
+    """Each format and peer with its size, its step error at beta2 0.999, and its time, unless it is made for GPUs."""
     errors = {row["optimizer"]: row["step error"]["median"] for row in rows_of("fidelity") if row["beta2"] == 0.999}
     errors |= {"lossless": 0, "fp32": 0}
     trained = next(
@@ -42,7 +46,7 @@ def points() -> Rows:
             "optimizer": name,
             "bytes a parameter": trained if name == "lossless" else row["bytes each"],
             "step error": errors[name],
-            "CPU step time": row["ratio"]["median"],
+            "CPU step time": None if name in LOW_BIT_PEERS else row["ratio"]["median"],
         }
         for row in rows_of("speed")
         if (name := row["optimizer"]) in errors
@@ -50,18 +54,22 @@ def points() -> Rows:
 
 
 def _headlines() -> Rows:
-    by_name = {row["optimizer"]: row for row in points()}
-    reference = dict(zip(by_name["int8"], ("torch's fused fp32 AdamW", 8, 0, 1), strict=True))
-    return [
-        reference,
-        *(by_name[name] | {"optimizer": name if " " in name else f"leanadam `{name}`"} for name in _HEADLINES),
-    ]
+    speeds, by_name = ({row["optimizer"]: row for row in rows} for rows in (rows_of("speed"), points()))
+    by_name["DeepSpeedCPUAdam"] = {"bytes a parameter": speeds["DeepSpeedCPUAdam"]["bytes each"], "step error": ""}
+    ratios = {name: row["ratio"] for name, row in speeds.items() if name not in LOW_BIT_PEERS}
+    rows: list[tuple[Any, ...]] = [("torch's fused fp32 AdamW", 8, 0, f"1 ({speeds['int8']['its ms']:.0f} ms)", "")]
+    for name in _HEADLINES:
+        label, point = f"leanadam `{name}`" if name in FORMATS else name, by_name[name]
+        times = (ratios.get(each, "") for each in (name, f"{name}, AVX2"))
+        rows.append((label, point["bytes a parameter"], point["step error"], *times))
+    columns = ("optimizer", "bytes a parameter", "step error", "CPU step time, AVX-512", "CPU step time, AVX2")
+    return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def _excess(row: dict[str, Any]) -> str:
     if not any(row["excess by seed"]):
         return f"loss {row['loss']:.3f}, deviation {row['deviation']:.3f}"
-    return f"{row['excess']:+.4f} ± {row['standard error']:.4f}"
+    return paired.excess_of(row)
 
 
 def _by_beta2(name: str, cells: Callable[[dict[str, Any]], dict[str, Any]]) -> Rows:
@@ -93,7 +101,9 @@ def keep_gpu_results(folders: list[Path]) -> None:
 def _gains() -> Rows:
     by_state: dict[str, dict[str, Any]] = {}
     for row in rows_of("gain"):
-        by_state.setdefault(row["state"], {"state": row["state"]})[row["rule"]] = f"{row['gain']['median']:.3f}"
+        own = by_state.setdefault(row["state"], {"state": row["state"]})
+        for key in (key for key in row if key.startswith("gain")):
+            own[row["rule"] + key.removeprefix("gain")] = f"{row[key]['median']:.3f}"
     return list(by_state.values())
 
 
@@ -121,12 +131,28 @@ _TABLES: dict[str, Callable[[], Rows]] = {
 }
 
 
+def _evidence() -> str:
+    comparison = Comparison.read(EVIDENCE)
+    picture = "![Held-out loss against bytes of state a parameter, with each seed](evidence.png)"
+    return f"{comparison.caption()}.\n\n{table(comparison.table())}\n\n{picture}"
+
+
+_TEXTS: dict[str, Callable[[], str]] = {
+    "gpu": _gpu_tables,
+    "evidence": _evidence,
+    "probes": lambda: table(Comparison.read(EVIDENCE).table_of_probes()),
+}
+
+
 def with_tables(page: str) -> str:
     """Fills each stretch from `<!-- table: NAME -->` to `<!-- end -->`."""
 
     def filled(match: re.Match[str]) -> str:
         name = match[1]
-        text = _gpu_tables() if name == "gpu" else table(_TABLES[name]() if name in _TABLES else rows_of(name))
+        try:
+            text = _TEXTS[name]() if name in _TEXTS else table(_TABLES[name]() if name in _TABLES else rows_of(name))
+        except FileNotFoundError:
+            text = "**This has not been measured yet.**"
         return f"<!-- table: {name} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\w+) -->.*?<!-- end -->", filled, page, flags=re.DOTALL)
@@ -143,10 +169,13 @@ def main(argv: list[str] | None = None) -> None:
             parser.error(str(error))
     for page in PAGES:
         page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
-    if not folders:  # the picture has no GPU figure in it
-        from benchmarks.picture import draw
+    if not folders:  # the pictures have no GPU figure in them
+        from benchmarks import picture
+        from benchmarks.evidence import picture as evidence_picture
 
-        draw(points(), ROOT / "docs/tradeoffs.png")
+        picture.draw(points(), ROOT / "docs/tradeoffs.png")
+        if EVIDENCE.exists():
+            evidence_picture.draw(Comparison.read(EVIDENCE), ROOT / "docs/evidence.png")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ _FACTORED = ours(cls=leanadam.AdamWFactored, factor_embeddings=True)
 
 ROWS = [
     *(Row(state, ours(state=state)) for state in FORMATS),
-    Row("int8, AVX2", ours("avx2", state="int8")),
+    *(Row(f"{state}, AVX2", ours("avx2", state=state)) for state in ("int8", "int4", "lossless")),
     Row("int8, baseline", ours("baseline", state="int8")),
     Row("int8, torch backend", ours(state="int8", backend="torch")),
     Row("int8, bf16 weights", ours(state="int8"), torch.bfloat16),
@@ -137,7 +137,9 @@ def main() -> None:
         for row, rounds in timings.items()
     ]
     print(f"leanadam runs on {runnable[0]} unless a row says otherwise.")
-    report("speed", results, keep=not args.only)
+    if runnable[0] != "avx512":
+        print("The docs give these figures as those of AVX-512, so they are not kept.")
+    report("speed", results, keep=not args.only and runnable[0] == "avx512")
 
 
 if __name__ == "__main__":

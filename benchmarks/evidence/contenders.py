@@ -14,11 +14,13 @@ from benchmarks.paired import REFERENCE as REFERENCE
 FIRST_RATES = {"AdamW": 1e-3, "factored": 1e-3, "Lion": 1.25e-4, "Muon": 1e-3}
 """Where the search for each rule's rate starts."""
 
+Builder = Callable[[torch.nn.Module, float], torch.optim.Optimizer]
+"""From the model and the rate."""
+
 
 class Contender(NamedTuple):
     rule: str
-    build: Callable[[torch.nn.Module, float], torch.optim.Optimizer]
-    """From the model and the rate."""
+    build: Builder
     is_slow: bool = False
     """On a CPU. These start first, so that no worker is left with a long run at the end."""
 
@@ -30,7 +32,7 @@ def _groups(model: torch.nn.Module, decay: float) -> list[dict[str, Any]]:
     ]
 
 
-def _adamw(factory: Factory, **options: Any) -> Callable[[torch.nn.Module, float], torch.optim.Optimizer]:
+def _adamw(factory: Factory, **options: Any) -> Builder:
     return lambda model, rate: factory(_groups(model, 0.1), lr=rate, betas=(0.9, 0.999), **options)
 
 
@@ -39,9 +41,9 @@ def _lion(model: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
     return leanadam.Lion8bit(_groups(model, 0.8), lr=rate, betas=(0.9, 0.99))
 
 
-def _muon(model: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
-    groups = leanadam.muon_groups(model, _groups(model, 0.1))
-    return leanadam.Muon8bit(groups, lr=rate, adjust_lr_fn="match_rms_adamw", adam_betas=(0.9, 0.999))
+def _muon(factory: Factory) -> Builder:
+    options = {"adjust_lr_fn": "match_rms_adamw", "adam_betas": (0.9, 0.999)}
+    return lambda model, rate: factory(leanadam.muon_groups(model, _groups(model, 0.1)), lr=rate, **options)
 
 
 CONTENDERS = {
@@ -52,5 +54,6 @@ CONTENDERS = {
     "factored": Contender("factored", _adamw(leanadam.AdamWFactored)),
     "factored, embeddings too": Contender("factored", _adamw(leanadam.AdamWFactored, factor_embeddings=True)),
     "8-bit Lion": Contender("Lion", _lion),
-    "8-bit Muon": Contender("Muon", _muon, is_slow=True),
+    "8-bit Muon": Contender("Muon", _muon(leanadam.Muon8bit), is_slow=True),
+    "fp32 Muon": Contender("Muon", _muon(leanadam.Muon), is_slow=True),
 }

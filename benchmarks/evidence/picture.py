@@ -10,8 +10,8 @@ from matplotlib.ticker import NullFormatter
 from benchmarks.evidence.comparison import Comparison
 from benchmarks.evidence.contenders import CONTENDERS, REFERENCE
 
-_COLOURS = ("#222222", "#0b6fb8", "#d1620a", "#2aa5c9", "#1b8a5a", "#7fae2e", "#b0479b", "#b8860b")
-_STYLES = dict(zip(CONTENDERS, zip(_COLOURS, "oosv^<DP", strict=True), strict=True))
+_COLOURS = ("#222222", "#0b6fb8", "#d1620a", "#2aa5c9", "#1b8a5a", "#7fae2e", "#b0479b", "#b8860b", "#7a5a08")
+_STYLES = dict(zip(CONTENDERS, zip(_COLOURS, "oosv^<DPX", strict=True), strict=True))
 _PAIRED = ("AdamW", "factored")  # the other rules' differences would dwarf theirs
 
 
@@ -37,6 +37,6 @@ def draw(comparison: Comparison, path: Path) -> None:
     for axes in (sizes, pairs):
         axes.grid(color="#e6e6e6")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(f"A Llama from scratch: {comparison.caption()}. Lower is better.")
     figure.savefig(path, dpi=110)

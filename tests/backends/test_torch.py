@@ -1,60 +1,22 @@
 """The `torch` backend's count of operations on an accelerator, for which the meta device stands."""
 
-import math
 import types
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import leanadam
+from benchmarks.operations import count_a_step
 from leanadam.backends import Backends
 from leanadam.backends.triton import TritonBackend
 from support.training import assert_same, make_params, params_of, snapshot, train
 
 
-class Counter(TorchDispatchMode):
-    """Meta tensors have no values, so the host reads zeros from them."""
-
-    operations = views = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.operations += 1
-        self.views += op.is_view
-        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return 0
-        if op is torch.ops.aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
-            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
-        return op(*args, **(kwargs or {}))
-
-
-@pytest.fixture
-def steps_on_meta(monkeypatch):
-    monkeypatch.setattr(torch.nn.Parameter, "is_meta", False, raising=False)
-    monkeypatch.setattr("leanadam.backends.check_step", lambda *_: None)
-
-
-def count_a_step(factory, shapes, dtype=torch.bfloat16, **options):
-    sizes = list(map(math.prod, shapes))
-    memory = torch.empty(sum(sizes), dtype=dtype, device="meta")  # which gives each an address of its own
-    params = [torch.nn.Parameter(part.view(shape)) for part, shape in zip(memory.split(sizes), shapes, strict=True)]
-    for param in params:
-        param.grad = torch.empty_like(param)
-    optimizer = factory(params, **options)
-    with Counter():
-        optimizer.step()
-    with Counter() as counter:
-        optimizer.step()
-    return counter
-
-
-@pytest.mark.usefixtures("steps_on_meta")
 @pytest.mark.parametrize("factory", [leanadam.AdamW8bit, leanadam.Lion8bit])
 def test_a_clipped_step_of_100m_int8_elements_takes_at_most_3000_operations(factory):
     assert 1000 < count_a_step(factory, [(24415, 4096)], max_grad_norm=1).operations <= 3000
 
 
-@pytest.mark.usefixtures("steps_on_meta")
 def test_small_tensors_share_their_operations():
     few, many = (count_a_step(leanadam.AdamW8bit, [(16, 512), (512, 16), (77,)] * count) for count in (2, 12))
     assert (many.operations - few.operations) / 30 <= 18
@@ -88,8 +50,9 @@ def test_parameters_that_share_memory_are_not_stepped_together():
     assert_same(*results)
 
 
-@pytest.mark.usefixtures("steps_on_meta")
-def test_the_planner_and_the_report_declare_the_same_scratch():
+def test_the_planner_and_the_report_declare_the_same_scratch(monkeypatch):
+    monkeypatch.setattr(torch.nn.Parameter, "is_meta", False, raising=False)
+    monkeypatch.setattr("leanadam.backends.check_step", lambda *_: None)
     for width, is_capped in ((1024, False), (8192, True)):
         model = torch.nn.Linear(width, width, device="meta")
         row = next(
