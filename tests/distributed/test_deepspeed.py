@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import leanadam
 from support.ranks import on_ranks
@@ -76,6 +77,11 @@ def on_one_rank(runs, folder, setups):
     }
 
 
+def muon(groups, **options):
+    matrices, vectors = groups
+    return leanadam.Muon([matrices, vectors | {"rule": "adam"}], **options)
+
+
 def refusals(runs):
     """By the remedy that each refusal should name."""
     config = runs.make_config
@@ -85,8 +91,11 @@ def refusals(runs):
         ("a group with a 'state' of its own", runs.refused_directly(config(2), state_overrides="fp32")),
         ("a group with a 'state' of its own", runs.refused_directly(config(3), state_overrides="fp32")),
         ("gradient_clipping", runs.refused_directly(config(1), max_grad_norm=1.0)),
+        ("gradient_clipping", runs.refused_directly(config(2), max_grad_norm=1.0, process_group=dist.group.WORLD)),
+        ("gradient_clipping", runs.refused_directly(config(3), clips=True)),
         ("FSDP2", runs.refused_directly(config(3), kind=leanadam.AdamWScale)),
         ("'adam_factored' rule needs whole tensors", runs.refused_directly(config(2), kind=leanadam.AdamWFactored)),
+        ("FSDP2", runs.refused_directly(config(2), kind=muon)),
         ("elastic_checkpoint", runs.refused_directly(config(2, True, zero={"elastic_checkpoint": True}))),
     ]
 

@@ -98,10 +98,13 @@ def test_zero_equals_one_process_with_a_global_norm_and_resumes(ranks):
 def own_parameters():
     own = torch.zeros(dist.get_rank(), requires_grad=True)
     own.grad = torch.full_like(own, 2.0)
+    sharded = leanadam.AdamW(make_model("int8", "rows").parameters(), process_group=dist.group.WORLD)
+    with pytest.raises(RuntimeError, match="Leave process_group out"):
+        sharded.clip_grad_norm_(1.0)
     return leanadam.AdamW([own], process_group=dist.group.WORLD).clip_grad_norm_(1.0).item()
 
 
-def test_a_process_group_makes_the_norm_global():
+def test_a_process_group_makes_the_norm_global_unless_a_mesh_has_done_so():
     assert on_ranks(3, own_parameters) == pytest.approx([2 * 3**0.5] * 3)
 
 

@@ -214,14 +214,21 @@ def refused_on_other_ranks(folder, stage):
     return refusal(lambda: make_engine(make_config(stage)).load_checkpoint(folder), kinds=Exception)
 
 
-def refused_directly(config, **options):
+def refused_directly(config, clips=False, **options):
     torch.manual_seed(0)
     network = torch.nn.Linear(WIDTH, 8)
     if "state_overrides" in options:
         options = options | {"state_overrides": {network.weight: options["state_overrides"]}}
     engine = make_engine(config, network=network, **options)
     before = weights(engine)
-    return refusal(train, engine, [0]), torch.equal(weights(engine), before)
+
+    def step():
+        engine.backward(loss_of(engine, batch(0)))
+        if clips:
+            engine.basic_optimizer.clip_grad_norm_(1.0)
+        engine.step()
+
+    return refusal(step), torch.equal(weights(engine), before)
 
 
 def refused_when_saving(folder, config):

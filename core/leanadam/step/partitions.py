@@ -12,7 +12,9 @@ from leanadam.state.table import StateTable
 from leanadam.step.batch import Options
 
 
-def refuse_under_deepspeed(params: Iterable[Tensor], options: Options, settings: Settings, table: StateTable) -> None:
+def refuse_under_deepspeed(
+    params: Iterable[Tensor], options: Options, settings: Settings, table: StateTable, clips: bool
+) -> None:
     if not table.partitions.are_among(params):
         return
     zero = table.partitions.wrapper()
@@ -20,9 +22,7 @@ def refuse_under_deepspeed(params: Iterable[Tensor], options: Options, settings:
     is_plain = settings["placement"] == "device" and all(each.storage.format is FP32 for each in options.values())
     faults = {
         f"the '{''.join(whole[:1])}' rule needs whole tensors. Use FSDP2": whole,
-        "max_grad_norm would see one partition. Use DeepSpeed's gradient_clipping": (
-            settings["max_grad_norm"] is not None and settings["process_group"] is None
-        ),
+        "max_grad_norm or clip_grad_norm_ would see one partition. Use DeepSpeed's gradient_clipping": clips,
         "state_overrides can't find its parameters. Put them in a group with a 'state' of its own": table.overrides,
         "it takes the gradients itself. Use gradients='keep', with its offload_optimizer to move them to the host": (
             settings["gradients"] != "keep"

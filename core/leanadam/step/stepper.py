@@ -74,8 +74,8 @@ class Stepper:
         options = self.read_groups(optimizer, range(len(groups)))
         if not self._plans:
             self._meet_fsdp1(groups, clips=self.clipping.is_wanted)
-        if self.settings["gradients"] != "keep":  # these act before there is a plan
-            refuse_under_deepspeed((member.param for member in members(groups)), options, self.settings, self.table)
+        if self.settings["gradients"] != "keep" or self.clipping.is_wanted:  # neither waits for a new plan
+            self._meet_deepspeed(members(groups), options)
         self.gradients.gather()
         self.review(optimizer, after_backward=True)
         if not self.gradients.steps_early:
@@ -236,9 +236,13 @@ class Stepper:
             self.clipping.use_ranks(ranks_for_norm(groups, self.clipping.process_group))
             self._knows_ranks = True
 
+    def _meet_deepspeed(self, among: Iterable[Member], options: Options) -> None:
+        params = (member.param for member in among)
+        refuse_under_deepspeed(params, options, self.settings, self.table, self.clipping.is_wanted)
+
     def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
         among = list(among)
-        refuse_under_deepspeed((member.param for member in among), options, self.settings, self.table)
+        self._meet_deepspeed(among, options)
         plan = LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
         if self.gradients.steps_early and any(chunk.is_shared for (batch,) in plan.batches() for chunk in batch.chunks):
             raise RuntimeError(

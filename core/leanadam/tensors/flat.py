@@ -5,7 +5,9 @@ The optimizer gets that stretch, or under `use_orig_params` each parameter's par
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +25,15 @@ def is_split_over(ranks: int, param: Tensor) -> bool | None:
         return ranks == 1
     whole = getattr(param, "_unpadded_unsharded_size", None)
     return None if whole is None else param.numel() == ceil_div(whole.numel(), ranks)
+
+
+def has_copies(params: Sequence[Tensor], group: Any) -> bool:
+    """Whether two of the group's ranks hold the same stretches, going by their first weights. It is a collective."""
+    starts = tuple(tuple(param.detach().flatten()[:64].tolist()) for param in params)
+    are_telling = any(len(set(start)) > 1 for start in starts)  # unlike zeros or ones, which any stretch may have
+    hashes: list[int | None] = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(hashes, hash(starts) if are_telling else None, group)
+    return any(each is not None and count > 1 for each, count in Counter(hashes).items())
 
 
 def is_split(params: Sequence[Tensor]) -> bool:

@@ -77,6 +77,21 @@ def shard_of(param: Tensor) -> Shard:
     return Shard(shape, tuple(local(param).shape), offsets, tuple(splits), True)
 
 
+def is_another_ranks(tensor: object, like: Tensor) -> bool:
+    """A DTensor that `torch.save` wrote remembers where in the mesh its rank was. A replica's is as good as ours."""
+    if not (is_distributed(tensor) and is_distributed(like)) or tensor.device_mesh.shape != like.device_mesh.shape:
+        return False
+    theirs, ours = (each.device_mesh.get_coordinate() or () for each in (tensor, like))
+    return any(a != b and not how.is_replicate() for a, b, how in zip(theirs, ours, tensor.placements, strict=False))
+
+
+def mesh_shares_ranks(params: Iterable[Tensor], group: Any) -> bool:
+    """Whether another rank of the process group has a shard or a copy of one of these."""
+    meshes = {param.device_mesh for param in params if is_distributed(param)}
+    ranks = set(torch.distributed.get_process_group_ranks(group)) if meshes else set()
+    return any(len(ranks.intersection(mesh.mesh.flatten().tolist())) > 1 for mesh in meshes)
+
+
 def local(tensor: Tensor, like: Tensor | None = None, unsplit: Sequence[int] = ()) -> Tensor:
     """This rank's part of `tensor`, split as `like` is, but for the dimensions `unsplit`."""
     if not is_distributed(tensor):
