@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_leaves_with_path
 
 import leanadam
 from support import sharded_runs
@@ -51,6 +51,23 @@ def test_a_new_optimizers_state_dict_is_empty_until_dcp_fills_it_whatever_was_sa
     loader.load_state_dict(state)
     for key, entry in saver.state.items():
         torch.testing.assert_close(loader.state[key], entry, rtol=0, atol=0, check_dtype=False)
+
+
+def test_a_new_optimizers_groups_are_plain_dicts_and_its_state_dict_is_a_pytree():
+    state = make_optimizer("int8", make_model("int8")).state_dict()
+    for each in (state, through_a_file(state), copy.deepcopy(state)):
+        assert [type(group) for group in each["param_groups"]] == [dict]
+    assert [leaf for _, leaf in tree_leaves_with_path(state)] == tree_leaves(state)
+
+
+@pytest.mark.parametrize("form", ["flattened", "copied"])
+def test_a_load_warns_if_pytorch_asks_only_for_the_state_that_a_used_optimizer_has(tmp_path, form):
+    model = make_model("int8")
+    take_steps(model, saver := make_optimizer("int8", model), [0])
+    loader, model[0][0].grad = make_optimizer("int8", model), torch.ones_like(model[0][0])
+    loader.step()
+    with pytest.warns(RuntimeWarning, match="3 of the parameters got no state.*new optimizer"):
+        reload(model, saver, loader, tmp_path, form)
 
 
 def test_state_that_was_saved_under_other_keys_is_not_passed_over(tmp_path):
@@ -179,8 +196,29 @@ def with_an_unused_parameter(folder):
     return outcomes
 
 
+def from_each_ranks_state_dict(folder):
+    outcomes = []
+    for make_saver in (ours(state="int8"), torch.optim.AdamW):
+        model = make_model("int8", "rows", ALIGNED)
+        take_steps(model, saver := make_saver(model.parameters()), range(2))
+        dist.all_gather_object(files := [None, None], saver.state_dict())
+        loader = leanadam.AdamW8bit(model.parameters())
+        with pytest.raises(ValueError, match="another rank's shard"):
+            loader.load_state_dict(files[1 - dist.get_rank()])
+        loader.load_state_dict(files[dist.get_rank()])
+        outcomes.append(loader.state_dict()["state"][0]["step"])
+
+    model = make_model("int8", "rows")
+    take_steps(model, saver := make_optimizer("int8", model), range(2))
+    dcp.save(saver.state_dict(), checkpoint_id=folder / "numbered")
+    dcp.load(state := (loader := make_optimizer("int8", model)).state_dict(), checkpoint_id=folder / "numbered")
+    loader.load_state_dict(state)
+    return outcomes, [sharded_runs.results(model, each) for each in (loader, saver)]
+
+
 def everything(folder):
-    return {run.__name__: run(folder) for run in (with_a_gradient_held, with_an_unused_parameter, convert_on_shards)}
+    runs = with_a_gradient_held, with_an_unused_parameter, convert_on_shards, from_each_ranks_state_dict
+    return {run.__name__: run(folder) for run in runs}
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +235,12 @@ def test_every_form_restores_the_state_or_refuses_while_a_gradient_is_held(ranks
 def test_a_parameter_that_never_had_a_gradient_resumes_without_state(ranks):
     for rank in ranks:
         assert list(rank["with_an_unused_parameter"].values()) == [[1, 0, 0, 0]] * 4
+
+
+def test_a_ranks_state_dict_loads_on_that_rank_alone_or_through_dcp(ranks):
+    for steps, (loaded, saved) in (rank["from_each_ranks_state_dict"] for rank in ranks):
+        assert steps == [2, 2]
+        assert_same(loaded, saved)
 
 
 def test_a_resume_converts_on_every_rank(ranks):

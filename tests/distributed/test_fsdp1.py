@@ -1,6 +1,7 @@
 """FullyShardedDataParallel on real ranks. The scenarios for each number of ranks share one launch."""
 
 import functools
+import itertools
 import tempfile
 
 import pytest
@@ -120,10 +121,11 @@ def converts(original, folder):
         outcomes.append([gathered(model, each)["state"] for each in (loader, saver)])
 
     model.zero_grad()
-    loader, copied = leanadam.AdamW(model.parameters()), StateDictOptions(cpu_offload=True)
-    dcp.load(state := get_optimizer_state_dict(model, loader, options=copied), checkpoint_id=path)
-    with pytest.warns(RuntimeWarning, match="No extra bits.*weights='residual'"):
-        set_optimizer_state_dict(model, loader, state)
+    for name, mode in (("2", "exact"), ("3", "residual")):
+        loader, copied = leanadam.AdamW(model.parameters()), StateDictOptions(cpu_offload=True)
+        dcp.load(state := get_optimizer_state_dict(model, loader, options=copied), checkpoint_id=folder / name)
+        with pytest.warns(RuntimeWarning, match=f"No extra bits.*weights='{mode}'"):
+            set_optimizer_state_dict(model, loader, state)
     return outcomes
 
 
@@ -153,6 +155,8 @@ def refusals(original, folder):
     with_group = functools.partial(leanadam.AdamW, max_grad_norm=1.0, process_group=dist.group.WORLD)
     refused("FSDP1 ignores", partly, with_group)
     refused("Leave process_group out", wrap(original, sharding_strategy=ShardingStrategy.NO_SHARD), with_group)
+    unsharded = wrap(True, sharding_strategy=ShardingStrategy.NO_SHARD)
+    refused("none with a copy", unsharded, lambda params: with_group([each for each in params if each.ndim == 1]))
 
     train(model := wrap(original), optimizer := leanadam.AdamW8bit(model.parameters()), [0])
     with pytest.raises((AssertionError, RuntimeError)):  # FSDP1's own, on meeting codes
@@ -207,8 +211,8 @@ def on_four_ranks(folder, saved):
     for original in (False, True):
         outcomes[original, "clips"] = clips(original, ShardingStrategy.HYBRID_SHARD, False, device_mesh=mesh)
         outcomes[original, "resumes"] = resumes(original, "disk", folder / f"{original} hybrid", **hybrid)
-    for group in (None, dist.group.WORLD):
-        model = wrap(False, **hybrid)
+    for original, group in itertools.product((True, False), (None, dist.group.WORLD)):
+        model = wrap(original, **hybrid)
         with pytest.raises(RuntimeError, match="process_group=model"):
             train(model, leanadam.AdamW(model.parameters(), max_grad_norm=1.0, process_group=group), [0])
     with pytest.raises(dcp.CheckpointException, match=r"Missing key.*rank \d of 4"):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from leanadam.checkpoint.export import export_state, hide_offloaded, pack, zero_entries
+from leanadam.checkpoint.gathered import name_weight_modes
 from leanadam.checkpoint.ranks import with_rank
-from leanadam.checkpoint.templates import as_template, template_for_whole
+from leanadam.checkpoint.templates import template_for_whole, with_groups_as_templates, with_state_as_template
 from leanadam.options.groups import Groups, members
 from leanadam.state import callers
 from leanadam.state.table import StateTable
@@ -40,8 +41,12 @@ def state_dict_for_caller(
         entries = zero_entries(lacking, table)
 
     state_dict = pack(groups, entries)
-    if spread or is_for_dcp or lacking:
-        state_dict = as_template(state_dict, groups, is_gathered=spread and is_flat)
+    if spread and is_flat:
+        name_weight_modes(state_dict)
+    if spread or is_for_dcp:
+        state_dict = with_groups_as_templates(state_dict, groups, is_gathered=spread and is_flat)
+    elif lacking:
+        state_dict = with_state_as_template(state_dict, groups)
     if is_split(params) and not is_by_name:
         return with_rank(state_dict, as_key=is_for_dcp and not is_given)
     return state_dict

@@ -29,6 +29,13 @@ def bits_as_numbers(mode: WeightMode, extra_bits: Mapping[str, Tensor], shape: t
     }
 
 
+def name_weight_modes(state_dict: Mapping[str, Any]) -> None:
+    """In place of `"auto"`, so that a load which leaves the extra bits behind can tell that there were some."""
+    for group in (group for group in state_dict["param_groups"] if group["weights"] == "auto"):
+        keys = (key for number in group["params"] for key in state_dict["state"].get(number, ()))
+        group["weights"] = next((_MODES_BY_KEY[key].name for key in keys if key in _MODES_BY_KEY), "auto")
+
+
 def without_bits(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if key not in _MODES_BY_KEY}
 

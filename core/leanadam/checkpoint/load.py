@@ -34,13 +34,14 @@ def load(checkpoint: Any, groups: Groups, state: State, table: StateTable, alway
     automatic = {i for i, group in enumerate(groups) if group["weights"] in ("auto", table.adopted_weights.get(i))}
     merged = [_merge(groups[i], saved, i in automatic, always_decoupled) for i, saved in enumerate(saved_groups)]
     options, keys = list(map(read_group, merged)), [key for group in saved_groups for key in group["params"]]
-    saved = ((member, entries.get(keys[member.position])) for member in members(merged))
+    saved = [(member, entries.get(keys[member.position])) for member in members(merged)]
+    _warn_of_unasked_state(saved, state)
     sources = [(member, _read(member, entry)) for member, entry in saved if entry is not None and entry != {}]
     _warn_of_lost_bits(sources, saved_groups)
     arrivals = [table.arrival(member, options[member.group_number], each) for member, each in sources if each.names]
     stateless = {member.param: ParamState(each.others) for member, each in sources if not each.names}
     loaded = {each.member.param for each in arrivals}
-    del sources
+    del sources, saved
 
     table.admit(arrivals, state, copy=True)
     table.keep_only(loaded)
@@ -66,6 +67,18 @@ def _refuse_empty_template(entries: Mapping[Any, Any], state: State) -> None:
         raise ValueError(
             "No state would be restored: PyTorch unflattens only the keys of a live state, and makes none while a "
             "parameter has a gradient. Call optimizer.zero_grad(), and load again."
+        )
+
+
+def _warn_of_unasked_state(saved: Sequence[tuple[Member, Any]], state: State) -> None:
+    """Nothing that arrives tells whether the checkpoint had more."""
+    unasked = sum(entry == {} and not state.get(member.param) for member, entry in saved if member.param.numel())
+    if unasked and any(state.values()) and is_for_gathering():
+        warnings.warn(
+            f"{unasked} of the parameters got no state. From a flattened or copied state dict, PyTorch restores only "
+            "what the optimizer has state for already. If the checkpoint has more, load it into a new optimizer.",
+            RuntimeWarning,
+            stacklevel=2,
         )
 
 

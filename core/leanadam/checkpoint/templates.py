@@ -27,11 +27,8 @@ from leanadam.tensors.shards import Shard, distribute, shard_of
 Path = tuple[str | int, ...]
 
 
-class Template(dict[str, Any]):
-    """A parameter group. When `dcp.load` comes to list it, its whole state dict takes the checkpoint's layout.
-
-    The groups are the only part of a state dict that both `get_optimizer_state_dict` and FSDP1 hand on.
-    """
+class Template(dict[Any, Any]):
+    """A part of a state dict. When `dcp.load` comes to list it, the whole takes the checkpoint's layout."""
 
     params: Sequence[Tensor] = ()
     """Those that its entries are split like. There are none if FSDP1 has gathered and split the entries anew."""
@@ -42,9 +39,9 @@ class Template(dict[str, Any]):
         if metadata is not None and metadata is not self._fitted_to:
             self._fitted_to = metadata
             for path, own in _state_dicts_with(self, state_dict, ()):
+                for part in filter(lambda part: isinstance(part, Template), _parts(own)):
+                    part._fitted_to = metadata
                 _fit(own, _outline_at(path, metadata))
-                for group in filter(lambda group: isinstance(group, Template), own["param_groups"]):
-                    group._fitted_to = metadata
         return super().items()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Template:
@@ -58,10 +55,17 @@ pytree.register_pytree_node(  # or tree_map would take it for a leaf
     Template,
     lambda template: (list(template.values()), list(template)),
     lambda values, keys: dict(zip(keys, values, strict=True)),
+    flatten_with_keys_fn=lambda template: ([(pytree.MappingKey(k), template[k]) for k in template], list(template)),
 )
 
 
-def as_template(state_dict: dict[str, Any], groups: Groups, is_gathered: bool) -> dict[str, Any]:
+def with_state_as_template(state_dict: dict[str, Any], groups: Groups) -> dict[str, Any]:
+    """The groups stay plain dicts, since people log them with YAML or OmegaConf, which refuse a subclass."""
+    return state_dict | {"state": _template(state_dict["state"], [member.param for member in members(groups)])}
+
+
+def with_groups_as_templates(state_dict: dict[str, Any], groups: Groups, is_gathered: bool) -> dict[str, Any]:
+    """They are the only part of a state dict that both `get_optimizer_state_dict` and FSDP1 hand on."""
     pairs = zip(state_dict["param_groups"], groups, strict=True)
     templates = [_template(packed, () if is_gathered else list(live["params"])) for packed, live in pairs]
     return state_dict | {"param_groups": templates}
@@ -92,10 +96,14 @@ def template_for_whole(saved: Mapping[str, Any], is_broadcast: bool, groups: Gro
     }
 
 
-def _template(group: Mapping[str, Any], params: Sequence[Tensor]) -> Template:
-    template = Template(group)
+def _template(part: Mapping[Any, Any], params: Sequence[Tensor]) -> Template:
+    template = Template(part)
     template.params = params
     return template
+
+
+def _parts(state_dict: Mapping[str, Any]) -> list[Any]:
+    return [state_dict["state"], *state_dict["param_groups"]]
 
 
 def _fit(state_dict: Mapping[str, Any], outline: Mapping[str, Any]) -> None:
@@ -108,7 +116,7 @@ def _fit(state_dict: Mapping[str, Any], outline: Mapping[str, Any]) -> None:
         for group in groups
         for key, param in zip_longest(group["params"], getattr(group, "params", ()))
         if key is not None
-    }
+    } | dict(enumerate(getattr(state, "params", ())))
     unsaved = [key for key in params if key in state and str(key) not in saved]
     for key in (key for key in params if str(key) in saved):
         if _layout(entry := saved.pop(str(key))) != _layout(state.get(key, {})):
@@ -180,16 +188,16 @@ def _summed_dims(shard: Shard, tensor: Tensor, outline: Mapping[str, Any]) -> tu
     return spec.summed_dims(layout) if tensor.shape == spec.shape(layout) else ()
 
 
-def _state_dicts_with(group: Template, value: Any, path: Path) -> Iterator[tuple[Path, Mapping[str, Any]]]:
-    if isinstance(value, Mapping) and "state" in value and isinstance(groups := value.get("param_groups"), list):
-        if any(each is group for each in groups):
+def _state_dicts_with(part: Template, value: Any, path: Path) -> Iterator[tuple[Path, Mapping[str, Any]]]:
+    if isinstance(value, Mapping) and "state" in value and isinstance(value.get("param_groups"), list):
+        if any(each is part for each in _parts(value)):
             yield path, value
     elif isinstance(value, Mapping):
         for key in value:
-            yield from _state_dicts_with(group, value[key], (*path, str(key)))
+            yield from _state_dicts_with(part, value[key], (*path, str(key)))
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _state_dicts_with(group, item, (*path, index))
+            yield from _state_dicts_with(part, item, (*path, index))
 
 
 def _outline_at(prefix: Path, metadata: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leanadam.options.checks import number
-from leanadam.tensors.shards import is_distributed, local
+from leanadam.tensors.shards import is_another_ranks, is_distributed, local
 from leanadam.tensors.subclasses import is_subclass
 
 OTHER_MODEL = "the checkpoint is of another model, or of these parameters in another order"
@@ -36,6 +36,11 @@ def read_step(step: Any) -> int:
 def local_part(name: str, value: Any, param: Tensor, unsplit: tuple[int, ...] = ()) -> Any:
     if is_distributed(value) and not is_distributed(param):
         raise UnreadableError(f"'{name}' is sharded and the parameter is not", "use torch.distributed.checkpoint")
+    if is_another_ranks(value, param):
+        raise UnreadableError(
+            f"'{name}' is another rank's shard",
+            "have each rank save and load its own state_dict(), or use torch.distributed.checkpoint",
+        )
     return local(value, param, unsplit) if is_distributed(value) else value
 
 
