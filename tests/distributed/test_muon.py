@@ -11,10 +11,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 import leanadam
 from leanadam.rules.muon import NewtonSchulz
-from support.networks import make_network
+from support.networks import batches, make_network
 from support.ranks import on_ranks
 from support.sharded_runs import results, resume, save, take_steps
 from support.training import assert_same, make_params, relative_error
@@ -90,10 +91,25 @@ def under_zero():
     return outcomes
 
 
+def under_ddp():
+    """Beside a model that is given the averaged gradients."""
+    models = DistributedDataParallel(make_network()), make_network()
+    optimizers = [leanadam.Muon8bit(leanadam.muon_groups(model), lr=0.02) for model in models]
+    for batch in batches(2):
+        models[0](batch + dist.get_rank()).square().mean().backward()
+        for replica, param in zip(*(model.parameters() for model in models), strict=True):
+            param.grad = replica.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return [[param.detach() for param in model.parameters()] for model in models]
+
+
 def on_four(folder):
     runs = {split: run(split) for split in ("rows", "hybrid", "columns", "both", "rows twice")}
     runs["int8"] = run("rows", "int8", save_in=folder / "four")
     runs["from one"] = run("rows twice", "int8", resume_from=folder / "one")
+    runs["ddp"] = under_ddp()
     return runs, under_zero(), refusals()
 
 
@@ -127,6 +143,12 @@ def test_8_bit_state_goes_from_any_number_of_ranks_to_any_other(outcomes):
     starts = make_params(shapes=SHAPES)
     for (ours, *_), (theirs, *_), start in zip(runs["from one"][0], alone["int8"], starts, strict=True):
         assert relative_error(ours - start, theirs - start) < 0.05  # where columns are split, the blocks move
+
+
+def test_ddp_replicas_stay_alike_and_get_one_processs_bits(outcomes):
+    replicas, alone = zip(*(runs["ddp"] for runs, _, _ in outcomes[1]), strict=True)
+    assert_same(list(replicas), [alone[0]] * 4)
+    assert not torch.equal(alone[0][0], make_network()[0].weight)
 
 
 def test_zero_redundancy_changes_no_bit(outcomes):

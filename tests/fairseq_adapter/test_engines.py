@@ -30,6 +30,7 @@ REPLICATING = {
     "legacy_ddp": f"--ddp-backend legacy_ddp {COMMON}",
     "zero": f"--ddp-backend legacy_ddp --zero-sharding os {COMMON}",
 }
+WHOLE_TENSORS = ("adamw_scale", "lean_muon")
 # Either way, an update takes the same two batches.
 TWO = "--batch-size 2 --required-batch-size-multiple 1 --distributed-backend gloo"
 ONE = "--batch-size 2 --required-batch-size-multiple 1 --update-freq 2"
@@ -86,13 +87,14 @@ def legacy_ddp_runs(data, folder):
 
 
 def replicating_runs(data, folder):
-    """Each backend goes on from one rank's checkpoint, under three placements, and trains with the RMS-scaled rule."""
+    """Each backend goes on from one rank's checkpoint, under three placements, and trains with the other rules."""
     for name, flags in REPLICATING.items():
         for placement in ("device", "swap", "disk"):
             options = f"--optimizer adamw_8bit --placement {placement}"
             options += f" --offload-dir {folder} --cpu-threads 1" * (placement == "disk")
             train(data, folder / name / placement, f"{flags} {TWO} {options}", resume_from=folder / "ddp for two")
-        train(data, folder / name / "scaled", f"{flags} {TWO} --optimizer adamw_scale")
+        for rule in WHOLE_TENSORS:
+            train(data, folder / name / rule, f"{flags} {TWO} --optimizer {rule}")
 
 
 def two_ranks(data, folder):
@@ -115,7 +117,8 @@ def runs(data, tmp_path_factory):
         for name in ("gathered", "shards int8"):
             train_and_resume(data, folder / "one" / name, f"{RUNS[name]} {ONE}")
         train(data, folder / "one/ddp", f"{RUNS['ddp']} {ONE}")
-        train(data, folder / "one/scaled", f"{COMMON} {ONE} --optimizer adamw_scale")
+        for rule in WHOLE_TENSORS:
+            train(data, folder / "one" / rule, f"{COMMON} {ONE} --optimizer {rule}")
         copy_for_other_ranks(folder / "one/ddp", folder / "ddp for two", batches_done=2)
         losses = {"one": recipe_losses("--text", data / "text.en")}
         copy_for_other_ranks(folder / "one/gathered", folder / "for two", batches_done=2)
@@ -168,7 +171,7 @@ def test_each_ranks_file_holds_int8_state_and_resumes_exactly(runs, ranks, rank)
         ("two to one", "two/gathered", "two/gathered", 0.02),
         ("zero to one", "two/zero", "two/zero", 0.02),
         *((f"{name}/device", "one/ddp", "one/ddp", 0.02) for name in REPLICATING),
-        *((f"{name}/scaled", "one/scaled", "one/scaled", 0.02) for name in REPLICATING),
+        *((f"{name}/{rule}", f"one/{rule}", f"one/{rule}", 0.02) for name in REPLICATING for rule in WHOLE_TENSORS),
         ("two/gathered int8", "two/gathered", "two/gathered", 0.05),
         ("two/gathered int8/resumed", "two/gathered int8", "two/gathered int8", 0.05),
     ],
@@ -202,6 +205,7 @@ def test_gathered_state_goes_to_the_stock_adam_and_back(runs):
         ("--not-fsdp-flatten-parameters", ValueError, "add --use-sharded-state"),
         ("--optimizer adamw_factored", AssertionError, "only compatible with pointwise"),
         ("--optimizer adamw_scale", AssertionError, "only compatible with pointwise"),
+        ("--optimizer lean_muon", ValueError, "whole matrices.*use pytorch_ddp"),
     ],
 )
 def test_what_cannot_be_fully_sharded_is_refused(data, tmp_path, flags, error, message):
