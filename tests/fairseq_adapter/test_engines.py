@@ -30,7 +30,7 @@ REPLICATING = {
     "legacy_ddp": f"--ddp-backend legacy_ddp {COMMON}",
     "zero": f"--ddp-backend legacy_ddp --zero-sharding os {COMMON}",
 }
-WHOLE_TENSORS = ("adamw_scale", "lean_muon")
+WHOLE_TENSORS = ("adamw_scale", "adamw_factored", "lean_muon")
 # Either way, an update takes the same two batches.
 TWO = "--batch-size 2 --required-batch-size-multiple 1 --distributed-backend gloo"
 ONE = "--batch-size 2 --required-batch-size-multiple 1 --update-freq 2"
