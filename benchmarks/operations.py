@@ -25,7 +25,9 @@ _STEPS: dict[str, tuple[Sequence[tuple[int, ...]], dict[str, Any]]] = {
 class Counter(TorchDispatchMode):
     """Meta tensors have no values, so the host reads zeros from them."""
 
-    operations = views = 0
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operations = self.views = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1

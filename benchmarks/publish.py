@@ -67,7 +67,7 @@ def _headlines() -> Rows:
 
 
 def _excess(row: dict[str, Any]) -> str:
-    if not any(row["excess by seed"]):
+    if row["optimizer"] == paired.REFERENCE:
         return f"loss {row['loss']:.3f}, deviation {row['deviation']:.3f}"
     return paired.excess_of(row)
 

@@ -26,7 +26,7 @@ class Scale(NamedTuple):
 
 SCALES = {
     "toy": Scale(Size(512, 64, 128, 1, 2, 2, False), batch=8, sequence=16, steps=10, probe_steps=2),
-    "5M": Scale(Size(4096, 256, 704, 4, 4, 4, False), batch=8, sequence=64, steps=3000, probe_steps=600),
+    "5M": Scale(Size(4096, 256, 512, 4, 4, 4, False), batch=8, sequence=64, steps=3000, probe_steps=600),
     "124M": Scale(Size(25600, 768, 2048, 12, 12, 12, False), batch=32, sequence=1024, steps=3000, probe_steps=600),
 }
 
