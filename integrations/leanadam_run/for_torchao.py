@@ -22,7 +22,8 @@ class _Base(StandIn, leanadam.Adam):
             options["weights"] = "stochastic" if bf16_stochastic_round else "nearest"
         keywords = taken_over(options)
         self._follows_dtype = keywords.get("state") is None
-        super().__init__(params, **keywords | {"state": keywords.get("state") or "fp32"})
+        keywords["state"] = keywords.get("state") or "fp32"
+        super().__init__(params, **keywords)
         report_on(self, options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
