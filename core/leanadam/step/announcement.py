@@ -55,7 +55,8 @@ class Announcement:
         """Some trainers build the same optimizer for each parameter or layer. One line speaks for them all."""
         parts, taken = {self: optimizer}, {member.param for member in members(optimizer.param_groups)}
         for each, reference in list(_waiting.items()):
-            if type(other := reference()) is type(optimizer) and each._settings == self._settings:
+            other: Any = reference()
+            if type(other) is type(optimizer) and each._settings == self._settings:
                 params = {member.param for member in members(other.param_groups)}
                 if taken.isdisjoint(params):
                     parts.setdefault(each, other)
