@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Exchange:
     def __init__(self, like: Tensor, dims: int) -> None:
         first = self._first = like.ndim - dims
         self._unit = tuple(like.shape[first:])
-        self._mesh: Any = getattr(like, "device_mesh", None)
+        self._mesh = cast(Any, getattr(like, "device_mesh", None))
         placements = like.placements if is_distributed(like) else ()
         self._splits: dict[int, Any] = {
             axis: each
