@@ -31,6 +31,7 @@ REPLICATING = {
     "zero": f"--ddp-backend legacy_ddp --zero-sharding os {COMMON}",
 }
 WHOLE_TENSORS = ("adamw_scale", "adamw_factored", "lean_muon")
+FULL_ONLY = {(name, rule) for name in ("pytorch_ddp", "legacy_ddp") for rule in WHOLE_TENSORS[1:]}
 # Either way, an update takes the same two batches.
 TWO = "--batch-size 2 --required-batch-size-multiple 1 --distributed-backend gloo"
 ONE = "--batch-size 2 --required-batch-size-multiple 1 --update-freq 2"
@@ -86,22 +87,22 @@ def legacy_ddp_runs(data, folder):
     )
 
 
-def replicating_runs(data, folder):
+def replicating_runs(data, folder, left_out):
     """Each backend goes on from one rank's checkpoint, under three placements, and trains with the other rules."""
     for name, flags in REPLICATING.items():
         for placement in ("device", "swap", "disk"):
             options = f"--optimizer adamw_8bit --placement {placement}"
             options += f" --offload-dir {folder} --cpu-threads 1" * (placement == "disk")
             train(data, folder / name / placement, f"{flags} {TWO} {options}", resume_from=folder / "ddp for two")
-        for rule in WHOLE_TENSORS:
+        for rule in (rule for rule in WHOLE_TENSORS if (name, rule) not in left_out):
             train(data, folder / name / rule, f"{flags} {TWO} --optimizer {rule}")
 
 
-def two_ranks(data, folder):
+def two_ranks(data, folder, left_out):
     legacy_ddp_runs(data, folder)
     train(data, folder / "two/zero", f"{REPLICATING['zero']} {TWO} --optimizer adamw_8bit")
     with fairscale_on_cpu():
-        replicating_runs(data, folder)
+        replicating_runs(data, folder, left_out)
         for name, flags in RUNS.items():
             train_and_resume(data, folder / "two" / name, f"{flags} {TWO}")
         train(data, folder / "one to two", f"{SHARDED} {TWO}", resume_from=folder / "for two")
@@ -110,7 +111,8 @@ def two_ranks(data, folder):
 
 
 @pytest.fixture(scope="module")
-def runs(data, tmp_path_factory):
+def runs(data, tmp_path_factory, request):
+    left_out = () if request.config.getoption("full") else FULL_ONLY
     folder = tmp_path_factory.mktemp("engines")
     with fairscale_on_cpu(), pytest.MonkeyPatch.context() as patches:
         patches.delitem(sys.modules, "pytest")  # with which fairscale would do without a process group
@@ -122,7 +124,7 @@ def runs(data, tmp_path_factory):
         copy_for_other_ranks(folder / "one/ddp", folder / "ddp for two", batches_done=2)
         losses = {"one": recipe_losses("--text", data / "text.en")}
         copy_for_other_ranks(folder / "one/gathered", folder / "for two", batches_done=2)
-        losses["two"] = on_ranks(2, two_ranks, data, folder, join_group=False)[0]
+        losses["two"] = on_ranks(2, two_ranks, data, folder, left_out, join_group=False)[0]
         copy_for_other_ranks(folder / "two/gathered", folder / "for one", batches_done=4)
         train(data, folder / "two to one", f"{SHARDED} {ONE}", resume_from=folder / "for one")
         copy_for_other_ranks(folder / "two/zero", folder / "zero for one", batches_done=4)
@@ -171,7 +173,13 @@ def test_each_ranks_file_holds_int8_state_and_resumes_exactly(runs, ranks, rank)
         ("two to one", "two/gathered", "two/gathered", 0.02),
         ("zero to one", "two/zero", "two/zero", 0.02),
         *((f"{name}/device", "one/ddp", "one/ddp", 0.02) for name in REPLICATING),
-        *((f"{name}/{rule}", f"one/{rule}", f"one/{rule}", 0.02) for name in REPLICATING for rule in WHOLE_TENSORS),
+        *(
+            pytest.param(
+                f"{name}/{rule}", *[f"one/{rule}"] * 2, 0.02, marks=[pytest.mark.full] * ((name, rule) in FULL_ONLY)
+            )
+            for name in REPLICATING
+            for rule in WHOLE_TENSORS
+        ),
         ("two/gathered int8", "two/gathered", "two/gathered", 0.05),
         ("two/gathered int8/resumed", "two/gathered int8", "two/gathered int8", 0.05),
     ],
