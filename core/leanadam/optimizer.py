@@ -320,7 +320,7 @@ class Optimizer(torch.optim.Optimizer):
     def __subclasses__(cls) -> list[Any]:
         """LightningCLI finds a short name among these, and `--optimizer AdamW` has to go on meaning torch's alone."""
         found: list[Any] = type.__subclasses__(cls)
-        while cls is Optimizer and (namesakes := list(filter(_has_name_of_torchs, found))):
+        while namesakes := [each for each in found if _has_borrowed_name(each, from_torch=cls is Optimizer)]:
             found = [each for each in found if each not in namesakes]
             found += [child for each in namesakes for child in each.__subclasses__()]
         return found
@@ -385,8 +385,11 @@ class Optimizer(torch.optim.Optimizer):
         return {positions[id(param)]: state for param, state in overrides.items() if id(param) in positions}
 
 
-def _has_name_of_torchs(cls: type) -> bool:
-    return cls.__module__.startswith("leanadam.") and hasattr(torch.optim, cls.__name__)
+def _has_borrowed_name(cls: type, from_torch: bool) -> bool:
+    """The adapters' classes all have the names of other libraries' classes."""
+    if cls.__module__.startswith("leanadam."):
+        return from_torch and hasattr(torch.optim, cls.__name__)
+    return cls.__module__.startswith("leanadam_")
 
 
 class Adam(Optimizer):

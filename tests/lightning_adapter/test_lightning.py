@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import inspect
 
 import lightning
@@ -298,6 +299,9 @@ def test_lightning_cli_builds_each_variant_from_yaml_saved_on_windows(tmp_path, 
     ],
 )
 def test_a_short_name_in_lightning_cli_means_torchs_optimizer_if_torch_has_one(name, expected, monkeypatch):
+    for stand_ins in ("leanadam_run.for_bitsandbytes", "leanadam_run.for_torchao"):
+        importlib.import_module(stand_ins)
+
     def only_known(cls):
         """Other tests import libraries that have such names too."""
         return [each for each in type.__subclasses__(cls) if each.__module__.startswith(("torch.", "leanadam."))]

@@ -91,14 +91,6 @@ class Optimizer8bit(leanadam.Optimizer):
             self.offload_states()
         super().load_state_dict(state_dict)
 
-    @classmethod
-    def __subclasses__(cls) -> list[Any]:
-        """Only other people's. LightningCLI finds a short name among these, and ours would make torch's ambiguous."""
-        found: list[Any] = []
-        for each in type.__subclasses__(cls):
-            found += each.__subclasses__() if each.__module__.startswith("leanadam_bnb.") else [each]
-        return found
-
     def __getstate__(self) -> dict[str, Any]:
         params = (param for group in self.param_groups for param in group["params"])
         own = {key: getattr(self, key) for key in ("args", "is_paged", "_narrow_state", "_steps_early")}
