@@ -44,8 +44,10 @@ def on_fp32_masters(params: Iterable[torch.Tensor], **options: Any) -> torch.opt
     return optimizer
 
 
-def _muon(model: Any, **options: Any) -> torch.optim.Optimizer:
-    return leanadam.Muon8bit(leanadam.muon_groups(model), adjust_lr_fn="match_rms_adamw", weights="exact", **options)
+def _muon(cls: type[leanadam.Muon]) -> Builder:
+    return lambda model, **options: cls(
+        leanadam.muon_groups(model), adjust_lr_fn="match_rms_adamw", weights="exact", **options
+    )
 
 
 def _on_parameters(factory: Factory) -> Builder:
@@ -60,8 +62,13 @@ _FACTORIES = {
     "torchao 8-bit, stochastic": peer("torchao.optim", "AdamW8bit", bf16_stochastic_round=True),
     "int8, exact": ours(state="int8", weights="exact"),
     "factored, exact": ours(cls=leanadam.AdamWFactored, weights="exact"),
+    "fp32 factored, exact": ours(cls=leanadam.AdamWFactored, state="fp32", weights="exact"),
 }
-CONTENDERS = {name: _on_parameters(factory) for name, factory in _FACTORIES.items()} | {"8-bit Muon, exact": _muon}
+CONTENDERS = {
+    **{name: _on_parameters(factory) for name, factory in _FACTORIES.items()},
+    "8-bit Muon, exact": _muon(leanadam.Muon8bit),
+    "fp32 Muon, exact": _muon(leanadam.Muon),
+}
 
 
 def read_texts(wikitext: Path) -> list[torch.Tensor]:
