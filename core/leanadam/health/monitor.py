@@ -25,9 +25,6 @@ from leanadam.state.entry import ParamState
 from leanadam.state.shown import COUNT
 from leanadam.tensors.layout import Layout, Tile
 
-_ELEMENTWISE = ("adam", "rms_scaled", "lion")
-"""The rules whose step of a tile needs only that tile and the scalars. A twin under any other would not be true."""
-
 
 class Watched(Protocol):
     """Parameters that are updated together."""
@@ -133,7 +130,7 @@ class Monitor:
                 for param, entry in zip(batch.params, entries, strict=True)
                 if param.numel() >= SMALLEST_TENSOR and entry.stored and entry.stored.coding.format is not FP64
             ]
-            if large and batch.rule.name not in _ELEMENTWISE:
+            if large and not batch.rule.is_elementwise:
                 self.obstacle = f"the '{batch.rule.name}' rule's step of a few rows depends on all the others"
             elif large and batch.is_subclass:
                 self.obstacle = "a weight or a gradient is a tensor subclass, which rounds in its own way"

@@ -37,6 +37,7 @@ class Adam(Rule):
     buffers = (AdamPair(), Positive(("max_exp_avg_sq",), option="amsgrad", starts_as="exp_avg_sq"))
     Scalars = AdamScalars
     momentum_beta = 0
+    is_elementwise = True
 
     def scalars(self, h: Hyperparameters, step: int, clip: float) -> AdamScalars:
         beta1, beta2 = h.betas

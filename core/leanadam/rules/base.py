@@ -40,6 +40,8 @@ class Rule(abc.ABC):
     """Which of `betas` the momentum decays by."""
     needs_whole_tensors: ClassVar[bool] = False
     """Whether its step on a flattened model would differ from its steps on the model's tensors."""
+    is_elementwise: ClassVar[bool] = False
+    """Whether its step of a tile needs only that tile and the scalars, so that the monitor can follow a few tiles."""
     least_rms: ClassVar[float | None] = None
     """If set, the step size is multiplied by the RMS of the parameter's weights, or by this if that is less."""
     approximates: ClassVar[str | None] = None
@@ -62,6 +64,9 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def may_be_of(self, group: Mapping[str, Any]) -> bool:
         """Whether another library's parameter group, which names no rule, could be for this one."""
+
+    def warn_of_format(self, state: str, h: Hyperparameters) -> None:  # noqa: B027
+        """Warns if this format's rounding noise is known to change the length of the rule's steps."""
 
     def buffers_for(self, h: Hyperparameters) -> Buffers:
         return tuple(buffer for buffer in self.buffers if buffer.option is None or getattr(h, buffer.option))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Lion(Rule):
     buffers = (Signed(("exp_avg",)),)
     Scalars = LionScalars
     momentum_beta = 1
+    is_elementwise = True
 
     def scalars(self, h: Hyperparameters, step: int, clip: float) -> LionScalars:
         beta1, beta2 = h.betas
@@ -50,6 +52,15 @@ class Lion(Rule):
         # torch's sign of a NaN is 0, which would freeze the weight and show nothing.
         direction = torch.where(mixed.abs() > 0, mixed.sign(), mixed)
         return direction, [exp_avg * c.beta2 + grad * c.second_gain]
+
+    def warn_of_format(self, state: str, h: Hyperparameters) -> None:
+        if state == "int8" and h.betas[1] > 0.998:  # see docs/lion.md
+            warnings.warn(
+                f"With beta2={h.betas[1]}, the rounding noise of state='int8' builds up in Lion's momentum: steps go "
+                "about 0.94 times as far as with fp32 state. Use Lion's own beta2 of 0.99 (adam_beta2 in the HF "
+                "Trainer), or state='bf16'.",
+                stacklevel=2,
+            )
 
     def may_be_of(self, group: Mapping[str, Any]) -> bool:
         """bitsandbytes saves Lion as it saves SGD, with an `eps` of 0. SGD's second beta is its small dampening."""

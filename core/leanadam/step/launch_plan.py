@@ -121,14 +121,7 @@ class LaunchPlan:
 
 
 def _warn_of_gain(coding: Coding, options: GroupOptions) -> None:
-    name, decay = options.rule.momentum(options.hyperparameters)
-    if options.rule.name == "lion" and coding.format.name == "int8" and decay > 0.998:  # see docs/lion.md
-        warnings.warn(
-            f"With {name}={decay}, the rounding noise of state='int8' builds up in Lion's momentum: steps go about "
-            "0.94 times as far as with fp32 state. Use Lion's own beta2 of 0.99 (adam_beta2 in the HF Trainer), or "
-            "state='bf16'.",
-            stacklevel=2,
-        )
+    options.rule.warn_of_format(coding.format.name, options.hyperparameters)
     for buffer in coding.buffers:
         if gain := coding.format.known_gain(buffer):
             warnings.warn(
