@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+
+# Each module is compiled once, when it is first imported. The tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The install is editable, so only these call for another.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find core/csrc -type f)
