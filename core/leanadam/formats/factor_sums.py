@@ -20,11 +20,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from leanadam.formats.outliers import GREATEST_LEAP, outlier_cap
-from leanadam.tensors.layout import Layout
+from leanadam.tensors.layout import Layout, ceil_div
 
 PATCH_ROWS, PATCH_COLUMNS, BAND = 8, 256, 256
 GREATEST_SQUARE = 2.0**80
 """Greater ones count as this, so that no sum overflows."""
+MOST_PARTS = 2**22
+"""A kernel adds up its partial sums once it has this many. It may finish a tensor first."""
+
+
+def part_counts(layout: Layout) -> tuple[int, int]:
+    """The partial sums of each row's sum, and of each column's."""
+    return ceil_div(layout.columns, PATCH_COLUMNS), ceil_div(layout.height, BAND)
 
 
 def factor_sums(squares: Callable[[int, int], Tensor], layout: Layout, sums: Sequence[Tensor], limit: int) -> None:

@@ -25,6 +25,7 @@ from leanadam.rules import RULES, Rule
 from leanadam.rules.transform import TransformedRule
 from leanadam.state.vocabulary import vocabulary_matrices
 from leanadam.step.memory import bytes_by_tier, forecast_buffer_bytes, scratch_bytes
+from leanadam.step.reduce import reduction_scratch_bytes
 from leanadam.step.stepper import Stepper
 from leanadam.step.transform import transform_scratch_bytes
 from leanadam.tensors.shards import Shard
@@ -102,6 +103,7 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
         + gradients
         + optimizer["device"]
         + optimizer["transform"]
+        + optimizer["reduction"]
         + activations
         + _RUNTIME_DEVICE_BYTES
     )
@@ -135,7 +137,7 @@ def estimate(job: Job, options: dict[str, str]) -> Estimate:
 def optimizer_bytes(
     weights: tuple[Weight, ...], ranks: int, options: dict[str, str], optimizer: str = "lean_adamw"
 ) -> Counter[str]:
-    """By tier, as the first rank's `memory()` gives them. Also offloaded state, and both kinds of scratch."""
+    """By tier, as the first rank's `memory()` gives them. Also offloaded state, and each kind of scratch."""
     stepper = Stepper(read_settings({**options, "backend": "torch"}), read_if_saved)
     trained = [weight for weight in weights if weight.trains]
     groups = {kind: _group_of(optimizer, kind, options) for kind in {weight.kind for weight in trained}}
@@ -152,7 +154,9 @@ def optimizer_bytes(
     in_order = [states[weight] for weight in trained]
     enough = list(_enough_to_fill_buffers(in_order))
     tiers.update(forecast_buffer_bytes(stepper, enough))
-    tiers["scratch"] = scratch_bytes(stepper, enough) if stepper.placement.updates_on(_GPU) == _GPU else 0
+    if stepper.placement.updates_on(_GPU) == _GPU:
+        tiers["scratch"] = scratch_bytes(stepper, enough)
+        tiers["reduction"] = reduction_scratch_bytes(in_order, stepper.gradients.steps_early)
     tiers["transform"] = _transform_bytes(trained, groups, ranks, stepper.gradients.steps_early)
     tiers["host"] += stepper.gradients.forecast_bytes(in_order)
     return tiers

@@ -15,6 +15,7 @@ from leanadam.placement import Placement
 from leanadam.state.entry import ParamState
 from leanadam.state.source import Source
 from leanadam.state.table import State
+from leanadam.step.reduce import reduction_scratch_bytes
 from leanadam.step.stepper import Stepper
 from leanadam.step.transform import transform_scratch_bytes
 from leanadam.tensors.shards import local
@@ -58,7 +59,7 @@ class MemoryReport:
     gradient_bytes: int = 0
     """The host memory of `gradients="offload"`, which `host_bytes` includes too."""
     scratch_bytes: int = 0
-    """The most temporary memory that the `torch` backend and Muon's iteration take. No total includes it."""
+    """The most temporary memory of the `torch` backend, Muon's iteration and new factors. No total includes it."""
 
     @property
     def state_bytes(self) -> int:
@@ -165,6 +166,7 @@ def report(stepper: Stepper, groups: Groups, state: State) -> MemoryReport:
     portable = [each for each, tensor in zip(states, tensors, strict=True) if tensor.backend.startswith("torch")]
     transforms = [(member.param, read_group(member.group).transform) for member, _ in sources if "lr" in member.group]
     scratch = scratch_bytes(stepper, portable) + transform_scratch_bytes(transforms, stepper.gradients.steps_early)
+    scratch += reduction_scratch_bytes(states, stepper.gradients.steps_early)
     return MemoryReport(tensors, is_allocated, buffers.get("device", 0), buffers.get("host", 0), gradients, scratch)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -17,12 +18,24 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from leanadam.backends import Backend, Backends, Scalars, Work
 from leanadam.backends.base import Factors, FactorSums
+from leanadam.formats.factor_sums import MOST_PARTS, part_counts
 from leanadam.formats.factors import COLUMNS, FACTORS, ROWS, TOTALS
+from leanadam.formats.stored import Stored
 from leanadam.rules.base import SQUARE_DECAY
 from leanadam.tensors.shards import complete_sums, is_distributed
 from leanadam.tensors.subclasses import is_lazy
 
 _VECTOR = 16  # a kernel reads up to this many column factors at once
+_COPIES = 10  # of the factors: the old ones, the sums, the new ones, their roots, and what it takes to make those
+
+
+def reduction_scratch_bytes(states: Iterable[Stored], one_by_one: bool) -> int:
+    """The most that a step takes for the new factors of those that are factored."""
+    layouts = [state.layout for state in states if state.coding.is_factored]
+    copies = [_COPIES * (sum(math.prod(spec.shape(each)) for spec in FACTORS) + _VECTOR) for each in layouts]
+    parts = [each.matrices * sum(map(operator.mul, part_counts(each), (each.height, each.columns))) for each in layouts]
+    together = sum(copies) + min(sum(parts), MOST_PARTS + max(parts, default=0))
+    return torch.float32.itemsize * (max(map(operator.add, copies, parts), default=0) if one_by_one else together)
 
 
 class Reduction:

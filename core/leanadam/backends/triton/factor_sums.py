@@ -18,12 +18,10 @@ from leanadam.backends.triton.formats import outliers
 from leanadam.backends.triton.kernels import DTYPES, WIDEST_ACCESS, Kernel, Table, find_row, integers, upload
 from leanadam.backends.triton.launch import DeviceScalars
 from leanadam.formats import factor_sums
-from leanadam.formats.factor_sums import BAND, PATCH_COLUMNS
+from leanadam.formats.factor_sums import BAND, MOST_PARTS, PATCH_COLUMNS, part_counts
 from leanadam.formats.outliers import GREATEST_LEAP, MOST_OUTLIERS
 from leanadam.rules.base import SQUARE_GAIN
-from leanadam.tensors.layout import Layout, ceil_div
-
-_MOST_PARTS = 2**22  # partial sums at a time, unless one tensor has more
+from leanadam.tensors.layout import ceil_div
 
 _ROWS, _COLUMNS, _BAND = map(tl.constexpr, (factor_sums.PATCH_ROWS, PATCH_COLUMNS, BAND))
 _GREATEST_SQUARE, _GREATEST_LEAP, _MOST_OUTLIERS = map(
@@ -171,17 +169,12 @@ def _totals(work: Work, sums: Factors) -> tuple[int, list[int]]:
     return work.state.layout.matrices, [columns, work.state.layout.columns, totals]
 
 
-def _part_counts(layout: Layout) -> tuple[int, int]:
-    """Of each row's sum, and of each column's."""
-    return ceil_div(layout.columns, PATCH_COLUMNS), ceil_div(layout.height, BAND)
-
-
 def _waves(works: Sequence[Work], aligned: Sequence[bool], scalar_count: int, sums: Factors) -> Iterator[_Wave]:
     rows: dict[Kernel, list[tuple[int, list[int]]]] = defaultdict(list)
     additions, size, device = [], 0, sums.values.device
     for number, work in enumerate(works):
         layout, starts = work.state.layout, []
-        across, bands = _part_counts(layout)
+        across, bands = part_counts(layout)
         for count, length, target in zip(
             (across, bands), (layout.height, layout.columns), sums.starts[work.row].tolist(), strict=False
         ):
@@ -190,7 +183,7 @@ def _waves(works: Sequence[Work], aligned: Sequence[bool], scalar_count: int, su
             size += layout.matrices * count * length
         fields = [number, work.row * scalar_count + SQUARE_GAIN, layout.height, layout.columns, *starts]
         rows[kernel_of(work.grad.dtype, aligned[number])].append((layout.matrices * across * bands, fields))
-        if size >= _MOST_PARTS or number + 1 == len(works):
+        if size >= MOST_PARTS or number + 1 == len(works):
             yield _Wave(
                 [(kernel, Table.of(own, device)) for kernel, own in rows.items()], Table.of(additions, device), size
             )
