@@ -88,13 +88,20 @@ def _kind(module: nn.Module, name: str, param: Tensor) -> Kind:
 
 
 def _heads(model: nn.Module) -> Iterator[nn.Module]:
-    """Those that say so or are named so, and the model's last layer, unless that is inside one of a list of blocks."""
+    """Those that say so or are named so, the only layer with an output for each token, and the model's last layer.
+
+    The last layer doesn't count if it is inside one of a list of blocks.
+    """
     modules = dict(model.named_modules())
     for path, module in modules.items():
         if hasattr(type(module), "get_output_embeddings") and (head := module.get_output_embeddings()):
             yield head
         if (name := path.rpartition(".")[2]) in _HEADS or name.endswith("_head"):
             yield module
+    tokens = max((each.num_embeddings for each in modules.values() if isinstance(each, nn.Embedding)), default=None)
+    widest = [each for each in modules.values() if isinstance(each, nn.Linear) and each.out_features == tokens]
+    if len(widest) == 1:
+        yield widest[0]
     layers = [path for path, each in modules.items() if isinstance(each, nn.Linear | nn.modules.conv._ConvNd)]
     for steps in (path.split(".") for path in layers[-1:]):
         if not any(isinstance(modules.get(".".join(steps[:end])), nn.ModuleList) for end in range(len(steps) - 1)):

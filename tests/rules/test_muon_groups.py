@@ -45,6 +45,12 @@ def test_a_classifiers_head_gets_adamw():
     assert hidden(model) == {(): {"query", "key", "value", "dense"}}
 
 
+def test_a_head_with_any_name_and_place_is_told_by_the_vocabulary():
+    layers = {"out": nn.Linear(8, 99), "tokens": nn.Embedding(99, 8), "mix": nn.Linear(8, 8), "value": nn.Linear(8, 2)}
+    assert hidden(nn.ModuleDict(layers)) == {(): {"mix"}}
+    assert hidden(nn.ModuleDict({"twin": nn.Linear(8, 99), **layers})) == {(): {"twin", "out", "mix"}}
+
+
 def test_stacks_of_experts_are_marked_and_their_biases_get_adamw():
     experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "num_key_value_heads": 2, "head_dim": 8}
     found = hidden(transformers.GptOssForCausalLM(transformers.GptOssConfig(**SIZES, **experts)))
