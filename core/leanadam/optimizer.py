@@ -30,6 +30,7 @@ from leanadam.options.groups import (
     members,
     read_group,
     refuse_misplaced,
+    refuse_muon_for_adam,
     refuse_shapes,
     rule_of,
     tidy_group,
@@ -169,6 +170,7 @@ class Optimizer(torch.optim.Optimizer):
                 )
             refuse_misplaced(group)
             tidy_group(completed(group, self.defaults))
+            refuse_muon_for_adam(group, named)
             refuse_shapes(group)
             if self._patterns:
                 first = sum(len(each["params"]) for each in self.param_groups[:-1])
@@ -253,7 +255,16 @@ class Optimizer(torch.optim.Optimizer):
         """
         trainable = [member.param for member in members(self.param_groups) if member.param.requires_grad]
         stepped = [param for param, entry in self.state.items() if isinstance(param, Tensor) and entry]
-        return health_report(self._stepper.count_skips(), self._stepper.monitor, dict.fromkeys(trainable + stepped))
+        factored = {
+            member.label: self._stepper.table.read(member, entry)
+            for member in members(self.param_groups)
+            if isinstance(entry := self.state.get(member.param), ParamState)
+            and entry.stored
+            and entry.stored.coding.is_factored
+            and entry.is_intact()
+        }
+        params = dict.fromkeys(trainable + stepped)
+        return health_report(self._stepper.count_skips(), self._stepper.monitor, params, factored)
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, ...]:

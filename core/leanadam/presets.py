@@ -251,7 +251,7 @@ class AdamWFactored(Optimizer):
 
     Args:
         factor_embeddings: `False` keeps the second moments of the token embeddings and the head whole, which trains
-            better. They are found by their shape: they have more rows than any other matrix has rows or columns.
+            better. They are found by their shape: each has more rows than any layer has rows or columns.
     """
 
     _RULE, _ALWAYS_DECOUPLED = "adam_factored", True
@@ -269,6 +269,8 @@ class AdamWFactored(Optimizer):
         **options: Unpack[AdamOptions],
     ) -> None:
         options["state"] = options.get("state") or "int4"
+        if not options.setdefault("decoupled_weight_decay", True):
+            raise ValueError("AdamWFactored always decouples weight decay: use Adam4bit for L2 decay.")
         super().__init__(
             params,
             lr=lr,
@@ -276,7 +278,6 @@ class AdamWFactored(Optimizer):
             eps=eps,
             weight_decay=weight_decay,
             amsgrad=amsgrad,
-            decoupled_weight_decay=True,
             factor_embeddings=factor_embeddings,
             **options,
         )

@@ -1,5 +1,7 @@
 """`AdamWFactored`. The conformance suite holds it to the laws too."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -80,6 +82,8 @@ def test_fp64_parameters_overrides_and_adam_groups_keep_both_moments_whole():
     [
         (MODEL, [0, 4]),
         (MODEL[:-1], [0]),
+        ([(408, 64), *MODEL[1:]], [0, 4]),  # a padded embedding
+        ([(900, 64), *MODEL, (128, 64)], [0, 1, 5]),  # two languages
         (MODEL[1:-1], []),  # layers alone
         ([(512, 64)] * 4 + [(64, 64)], []),
         ([(400, 64)] * 2, []),
@@ -195,6 +199,27 @@ def test_no_step_is_longer_than_adams_can_be_when_the_factors_collapse():
         assert param.abs().max() < 1.2 / (1 - 0.9 ** (step + 1))
 
 
+@pytest.mark.parametrize("pattern", ["scattered", "rows and columns"])
+def test_health_names_a_matrix_whose_gradients_are_scattered(pattern):
+    dense, masked = make_params(shapes=[(2, 32, 130)] * 2)
+    optimizer = leanadam.AdamWFactored([("dense", dense), ("masked", masked)])
+    mask = randn(masked.shape, 99) > 0 if pattern == "scattered" else (randn((32, 1), 98) > 0) & (randn(130, 99) > 0)
+    for step in range(10):
+        assert not optimizer.health().advice
+        dense.grad, masked.grad = randn(dense.shape, step), randn(dense.shape, step) * mask
+        optimizer.step()
+    assert ["of masked fall" in each for each in optimizer.health().advice] == [True] * (pattern == "scattered")
+
+
+def test_the_new_factors_fit_the_declared_scratch():
+    optimizer = train(leanadam.AdamWFactored(make_params(shapes=[(200, 16, 64)] * 3), backend="native"), 1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    peak = max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+    assert peak < optimizer.memory().scratch_bytes < 3 * peak  # it is declared for any backend
+
+
 @pytest.mark.parametrize("saved", [*FORMATS, "torch"])
 def test_it_continues_adamw_and_adamw_continues_it(saved, recwarn):
     params = make_params(shapes=SHAPES)
@@ -279,6 +304,7 @@ def test_convert_goes_both_ways_as_loading_does(tmp_path, capsys):
     ("options", "message"),
     [
         ({"amsgrad": True}, "amsgrad=True needs a whole second moment"),
+        ({"decoupled_weight_decay": False}, "always decouples"),
         ({"state": "fp8"}, "Choose from: fp32, bf16, int8, int4"),
         ({"betas": (0.99, 0.999)}, "beta1 of at most 0.98"),
     ],
@@ -307,4 +333,8 @@ def test_the_planner_gives_memorys_bytes():
     rows = leanadam.plan(model, "24GB", "64GB", optimizer="adamw_factored").configurations
     (row,) = (each for each in rows if each.options == {"state": "int4"})
     counters = 8 * len(MODEL)
-    assert row.optimizer_device_bytes == leanadam.AdamWFactored(without_memory(MODEL)).memory().state_bytes - counters
+    report = leanadam.AdamWFactored(without_memory(MODEL), backend="native").memory()
+    assert row.optimizer_device_bytes == report.state_bytes - counters
+    adam = leanadam.plan(model, "24GB", "64GB").configurations[0]
+    beside_state = [each.device_bytes - each.optimizer_device_bytes for each in (row, adam)]
+    assert beside_state[0] - beside_state[1] == report.scratch_bytes > 0

@@ -114,6 +114,22 @@ def test_a_group_with_adams_rule_gets_adamw(ours, theirs):
     assert optimizer.param_groups[1].keys() == leanadam.AdamW(matrices()).param_groups[0].keys()
 
 
+@pytest.mark.parametrize("mark", [{"use_muon": False}, {"betas": (0.9, 0.95)}], ids=str)
+def test_another_librarys_adamw_group_never_gets_muon(mark):
+    hidden, embedding = matrices()[:2]
+    optimizer = leanadam.Muon([{"params": [hidden], "use_muon": True}])
+    with pytest.raises(ValueError, match="Give it rule='adam'"):
+        optimizer.add_param_group({"params": [embedding], **mark})
+    optimizer.add_param_group({"params": [embedding], "rule": "adam", **mark})
+    assert [group["rule"] for group in optimizer.param_groups] == ["muon", "adam"]
+
+
+def test_a_factored_group_takes_adamws_defaults():
+    ours = leanadam.Muon8bit([{"params": matrices(), "rule": "adam_factored"}], adam_betas=(0.5, 0.6), adam_eps=0.1)
+    alone = leanadam.AdamWFactored(matrices(), betas=(0.5, 0.6), eps=0.1, weight_decay=0.1, state="int8")
+    assert_same(snapshot(train(ours, 2)), snapshot(train(alone, 2)))
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
 def test_a_duplicate_gives_later_groups_the_defaults_of_their_rules(duplicate):
     twin = duplicate(train(mixed(adam_eps=0.1, eps=0.2, momentum=0.3), 1))

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from leanadam.formats.coding import PARAMETER_DTYPES
+from leanadam.health.masks import advise_on_masks
 from leanadam.health.monitor import Monitor
 from leanadam.health.sample import SMALLEST_TENSOR
 from leanadam.health.skips import Skips
 from leanadam.health.twins import HISTORY, Kind, Sums
+from leanadam.state.source import Source
 from leanadam.tensors.layout import TILE
 from leanadam.tensors.ranges import read_range
 from leanadam.tensors.shards import local
@@ -69,10 +71,12 @@ class HealthReport:
         return "\n".join(lines + [textwrap.fill(each, 120, break_on_hyphens=False) for each in self.advice])
 
 
-def health_report(skips: Skips, monitor: Monitor | None, params: Iterable[Tensor]) -> HealthReport:
+def health_report(
+    skips: Skips, monitor: Monitor | None, params: Iterable[Tensor], factored: Mapping[str, Source]
+) -> HealthReport:
     """It waits for the device, and never for another rank."""
     counts = skips.non_finite + skips.by_scaler, _count_non_finite(params)
-    advice = tuple(_advise_on_counts(skips, counts[1]))
+    advice = (*_advise_on_counts(skips, counts[1]), *advise_on_masks(factored))
     if monitor is None:
         return HealthReport(*counts, advice=advice, why_missing="they need monitor=True")
     sums = monitor.sums()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -130,6 +130,16 @@ def refuse_misplaced(group: Mapping[str, Any]) -> None:
         raise ValueError(f"'{key}' is not an option of a parameter group: {NOT_PER_GROUP[key]}.")
 
 
+def refuse_muon_for_adam(group: Mapping[str, Any], named: Collection[str]) -> None:
+    """Other libraries' Muons tell their AdamW groups by these keys. `named` are those that the group came with."""
+    has_betas = "betas" in named and "rule" not in named
+    if group["rule"] == "muon" and (has_betas or not group.get("use_muon", True)):
+        raise ValueError(
+            f"A group with {'betas' if has_betas else 'use_muon=False'} seems meant for AdamW, and would get Muon. "
+            "Give it rule='adam', or else drop that key."
+        )
+
+
 def refuse_shapes(group: dict[str, Any]) -> None:
     """Of a new group's trainable parameters, if its rule's transform can't take one. Flat shards are refused apart."""
     if transform := read_group(group).transform:
@@ -143,11 +153,13 @@ def completed(group: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, A
     """Gives a group the keys that it lacks, from `defaults` or else from the table.
 
     A default that is named by the group's rule and the key, such as `adam_eps`, comes before that of the key alone.
+    A rule that approximates another takes that one's.
     """
     rule = RULES.get(group.setdefault("rule", defaults.get("rule", OPTIONS["rule"].default)))
+    family = (rule and rule.approximates) or group["rule"]
     for key in (*(rule.keys if rule else ()), *GROUP_KEYS):
         if key not in group:
-            group[key] = defaults.get(f"{group['rule']}_{key}", defaults.get(key, OPTIONS[key].default))
+            group[key] = defaults.get(f"{family}_{key}", defaults.get(key, OPTIONS[key].default))
     return group
 
 
