@@ -269,7 +269,7 @@ class AdamWFactored(Optimizer):
         **options: Unpack[AdamOptions],
     ) -> None:
         options["state"] = options.get("state") or "int4"
-        if not options.setdefault("decoupled_weight_decay", True):
+        if not options.get("decoupled_weight_decay", True):
             raise ValueError("AdamWFactored always decouples weight decay: use Adam4bit for L2 decay.")
         super().__init__(
             params,
@@ -279,7 +279,7 @@ class AdamWFactored(Optimizer):
             weight_decay=weight_decay,
             amsgrad=amsgrad,
             factor_embeddings=factor_embeddings,
-            **options,
+            **{**options, "decoupled_weight_decay": True},
         )
 
 
