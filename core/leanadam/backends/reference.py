@@ -96,6 +96,7 @@ class TorchBackend:
             wide = wide * c.decay - (joined(transformed) + own * 0) * c.step_size  # which keeps a NaN of its own
         else:
             wide, moments = self._update(rule, wide, grad, moments, c)
+        del grad  # a copy, which the declared scratch has no room for while encoding
         if rule.stage == "propose":
             return _writes(Tensor.copy_, [work.weights for work in works], wide)
         moments, state = coding.format.limit_outliers(moments, state), state.map(torch.empty_like)

@@ -170,6 +170,9 @@ def _group_of(optimizer: str, kind: Kind, options: dict[str, str]) -> GroupOptio
 
 @functools.cache
 def _defaults_of(config: type[Config]) -> dict[str, Any]:
+    """Only an optimizer that mixes rules is built to find them, since torch then imports its compiler, for seconds."""
+    if not config.needs_model():
+        return {"rule": config.optimizer_class._RULE}
     return config().build([{"params": []}], backend="torch").defaults
 
 
