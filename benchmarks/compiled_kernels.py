@@ -94,9 +94,9 @@ _WEIGHTS = [
 
 def steps(target: str, extent: str) -> list[Step]:
     """A sample has each format and each kind of weight once, and the hardest cases."""
-    chosen = [*BUDGETS, *FACTORED] if target == "sm_90" else [Step("int8"), Step("int4"), Step("int8", rule="lion")]
-    chosen += [Step("lossless_bf16")] * (target == "gfx942")
+    chosen = [*BUDGETS, *FACTORED] if target == "sm_90" else [Step("int8"), Step("int4")]
     if extent != "few":
+        chosen += [Step("lossless_bf16")] * (target == "gfx942")
         chosen += (Step(state, *weights) for state, weights in zip(itertools.cycle(FORMATS), _WEIGHTS))
         chosen += (Step("int4", torch.float32, "nearest", aligned, True, 2048) for aligned in (True, False))
         chosen += Step("int8", rule="lion"), FACTORED[0], FACTORED[0]._replace(aligned=False)

@@ -61,7 +61,13 @@ def assert_agree(actual, expected, slack=1):
             assert relative_error(*(each.cpu() for each in pair)) <= slack * ONE_STEP_BUDGET["moments"]
 
 
-@pytest.mark.parametrize(("index", "state"), list(enumerate([*FORMATS, "int8", "int4"])))
+@pytest.mark.parametrize(
+    ("index", "state"),
+    [
+        pytest.param(index, state, marks=[pytest.mark.full] * (index >= len(FORMATS) or "lossless" in state))
+        for index, state in enumerate([*FORMATS, "int8", "int4"])
+    ],
+)
 def test_one_step_from_a_cpu_checkpoint_agrees_with_the_torch_backend(index, state):
     # lossless_bf16 gets the weights that it has in the other tests, which then compile no kernel of their own.
     dtype, weights = WEIGHTS[(index + 1) % len(WEIGHTS)]

@@ -33,7 +33,7 @@ def test_a_rehearsal_runs_every_section_and_the_main_job(tmp_path):
         may_be_missing = "FlashOptim" in title or title.endswith("check")
         assert result.outcome == "ok" or (may_be_missing and result.outcome == "missing"), str(result)
     assert "| 1B | FlashOptim | missing |" in output
-    assert float(results["evidence: 124M"].figures["int8"]["bytes a parameter"]) < 2.1
+    assert 2 < float(results["evidence: 124M"].figures["int8"]["bytes a parameter"]) < 2.2  # a toy has short rows
     assert {"kernels: 1B, bitsandbytes 8-bit", "kernels: 1B, torchao 8-bit", "offload: 8B, swap, release"} < set(
         results
     )

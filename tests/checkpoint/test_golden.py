@@ -59,12 +59,8 @@ def next_step(optimizer):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
 def test_it_opens_whole_and_goes_on_to_the_same_bits_on_every_backend(name, backend, request):
-    if (
-        backend == "triton"
-        and name.startswith("factored")
-        and "int4" not in name
-        and not request.config.getoption("full")
-    ):
+    is_rare = name.startswith(("factored, int8", "factored, bf16", "factored, fp32", "version_1, lossless "))
+    if backend == "triton" and is_rare and not request.config.getoption("full"):
         pytest.skip("each format compiles kernels of its own: run with --full")
     case = CASES[name]
     optimizer = restored(case, "torch" if "fp64" in name else backend)

@@ -40,7 +40,9 @@ def test_equal_tensors_get_different_noise():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("state", FORMATS)
-def test_stored_moments_are_right_on_average(backend, state):
+def test_stored_moments_are_right_on_average(backend, state, request):
+    if backend == "triton" and "lossless" in state and not request.config.getoption("full"):
+        pytest.skip("these kernels take long to compile: run with --full")
     rows = 4000
     grad = randn(128, 0).sign() * torch.linspace(-2, 2, 128).exp()
     param = torch.nn.Parameter(torch.zeros(rows, 128))

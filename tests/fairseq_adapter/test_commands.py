@@ -35,6 +35,7 @@ optimizer:
 """
 
 
+@pytest.mark.full
 def test_hydra_with_bf16_and_a_config_saved_on_windows(data, tmp_path):
     (tmp_path / "run.yaml").write_bytes((CONFIG % data).replace("\n", "\r\n").encode("utf-8-sig"))
     overrides = ["+optimizer.state=int8", f"hydra.run.dir={tmp_path}", f"checkpoint.save_dir={tmp_path}"]
@@ -78,6 +79,7 @@ def test_user_dir_where_fairseq_imports_by_itself(data, tmp_path):
     assert "state int8" in run_python("-c", script, *training_arguments(data, tmp_path, flags))
 
 
+@pytest.mark.full
 def test_spawned_workers_have_the_optimizers(data, tmp_path):
     """fairseq spawns a worker for each GPU, so a plug-in pretends that there is one, in the parent alone."""
     (tmp_path / "plug_in").mkdir()

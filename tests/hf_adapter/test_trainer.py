@@ -317,6 +317,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.full
 def test_an_unmodified_script_runs_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"

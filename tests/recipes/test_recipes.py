@@ -32,6 +32,7 @@ def fsdp2_losses(folder, steps, *more):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) .* ([\d.]+)", output.getvalue())}
 
 
+@pytest.mark.full
 def test_fsdp2_trains_on_two_ranks_and_resumes_replicated_on_three(tmp_path):
     runs = (2, fsdp2_losses, tmp_path, 6), (3, fsdp2_losses, tmp_path, 8, "--replicate")
     first, second = (on_ranks(*run, join_group=False)[0] for run in runs)
@@ -60,6 +61,7 @@ def test_the_scaled_down_llama_learns_with_its_gradients_offloaded(capsys, tmp_p
     assert (tmp_path / "model.safetensors").exists()
 
 
+@pytest.mark.full
 def test_t5_learns_in_bf16_with_no_hub(tmp_path):
     output = run_python(ROOT / "recipes/t5_bf16.py", "--steps", 6, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     before, after = map(float, re.search(r"loss: ([\d.]+) before, ([\d.]+) after", output).groups())

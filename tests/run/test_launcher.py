@@ -36,7 +36,9 @@ def test_nothing_is_imported_early_and_one_warning_speaks_for_the_whole_tree():
     code = "import sys; print(*sys.modules)"
     plain = subprocess.check_output(python(code), text=True)
     result = launch("sh", "-c", '"$@" && "$@"', "sh", *LEANADAM_RUN, *python(code))
-    added = set(result.stdout.split()) - set(plain.split()) - {"__future__", "sitecustomize"}
+    added = set(result.stdout.split()) - set(plain.split()) - {"sitecustomize"}
+    # An editable install's finder imports some of the standard library.
+    added = {name for name in added if name.partition(".")[0] not in sys.stdlib_module_names}
     assert added == {"leanadam_run", "leanadam_run.import_hook", "leanadam_run.take_over"}
     assert result.stderr.count(NOTHING) == 1
     assert "torch" not in launch("sh", "-c", "cat /proc/$PPID/maps").stdout
