@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanadam.backends import Work
+from leanadam.backends import Scalars, Work
 from leanadam.backends.scratch import MOST_SCRATCH
 from leanadam.formats.coding import Coding
 from leanadam.formats.stored import Stored
@@ -89,6 +89,17 @@ class Placement:
 
     def updates_on(self, device: torch.device) -> torch.device:
         return device
+
+    def step(
+        self, updater: Updater, scalars: Scalars, device: torch.device, works: Sequence[Work], stepped: list[int]
+    ) -> None:
+        """If it raises, it has finished each parameter that was begun, and added the stepped rows to `stepped`."""
+        updater.begin(scalars)
+        try:
+            self.update(updater, device, works)
+        except BaseException:
+            stepped += updater.finish(works)
+            raise
 
     def update(self, updater: Updater, device: torch.device, works: Sequence[Work]) -> None:
         """Steps parameters that are all on `device`. If it raises, each tile that has stepped is back home."""

@@ -122,9 +122,4 @@ class Batch:
         if isinstance(updater, TransformUpdater):
             updater.update(works, scalars, self.device, placement, stepped)
         else:
-            updater.begin(scalars)
-            try:
-                placement.update(updater, self.device, works)
-            except BaseException:
-                stepped += updater.finish(works)
-                raise
+            placement.step(updater, scalars, self.device, works, stepped)

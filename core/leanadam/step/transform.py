@@ -101,12 +101,7 @@ class TransformUpdater:
             proposer.begin(proposing)
             placement.update(proposer, device, list(map(_proposal, own)))
             chunk.transform(directions)
-            committer.begin(scalars)
-            try:
-                placement.update(committer, device, own)
-            except BaseException:
-                stepped += committer.finish(own)
-                raise
+            placement.step(committer, scalars, device, own, stepped)
             stepped += chunk.rows
             del directions, own  # before the next chunk's are made
 
