@@ -45,7 +45,7 @@ from leanadam.presets import (
 )
 from leanadam.step.memory import MemoryReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "VARIANTS",
