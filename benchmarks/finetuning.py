@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import leanadam
+from benchmarks.bf16_products import fast_bf16_products
 from benchmarks.contenders import LOW_BIT_PEERS, TORCH, Factory, ours, peer
 from benchmarks.language_model import backward
 from benchmarks.paired import REFERENCE, rows_of, warm_up_and_decay
@@ -84,10 +85,11 @@ def held_out_loss(texts: list[torch.Tensor], steps: int, build: Builder, seed: i
     optimizer, generator = build(model, lr=2e-5, weight_decay=0.01), torch.Generator()
     schedule = warm_up_and_decay(optimizer, steps)
     generator.manual_seed(seed)
-    for _ in range(steps):
-        backward(model, texts[0], generator, SEQUENCE, batch=2)
-        optimizer.step()
-        schedule.step()
+    with fast_bf16_products():
+        for _ in range(steps):
+            backward(model, texts[0], generator, SEQUENCE, batch=2)
+            optimizer.step()
+            schedule.step()
     model.float()
     batches = texts[1].unfold(0, SEQUENCE, len(texts[1]) // _HELD_OUT_ROWS)[:_HELD_OUT_ROWS].split(4)
     with torch.no_grad():

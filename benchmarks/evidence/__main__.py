@@ -21,7 +21,7 @@ from benchmarks.results import MEASURED, table
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.evidence", description=__doc__)
     parser.add_argument("texts", nargs="+", type=Path, metavar="FILE", help="UTF-8 text. The end of each is held out")
-    parser.add_argument("--model", choices=SCALES, default="5M", help="124M is for a GPU (default: %(default)s)")
+    parser.add_argument("--model", choices=SCALES, default="3M", help="124M is for a GPU (default: %(default)s)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--steps", type=int, help="in place of 3,000")
     parser.add_argument("--seeds", type=int, default=3)

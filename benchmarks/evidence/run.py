@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.bf16_products import fast_bf16_products
 from benchmarks.evidence.contenders import CONTENDERS
 from benchmarks.evidence.text import Tokens
 from benchmarks.llama import Llama, Size
@@ -26,7 +27,7 @@ class Scale(NamedTuple):
 
 SCALES = {
     "toy": Scale(Size(512, 64, 128, 1, 2, 2, False), batch=8, sequence=16, steps=10, probe_steps=2),
-    "5M": Scale(Size(4096, 256, 512, 4, 4, 4, False), batch=8, sequence=64, steps=3000, probe_steps=600),
+    "3M": Scale(Size(4096, 192, 384, 3, 3, 3, False), batch=8, sequence=64, steps=3000, probe_steps=600),
     "124M": Scale(Size(25600, 768, 2048, 12, 12, 12, False), batch=32, sequence=1024, steps=3000, probe_steps=600),
 }
 
@@ -71,7 +72,8 @@ class Job(NamedTuple):
             loss.backward()
             losses.append(loss.detach())
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
+            with fast_bf16_products():  # Muon's
+                optimizer.step()
             optimizer.zero_grad()
             schedule.step()
         return {
@@ -91,7 +93,7 @@ class Job(NamedTuple):
         return torch.cat(epochs)[:needed].view(steps, -1)
 
     def _loss(self, model: Llama, rows: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(torch.device(self.device).type, torch.bfloat16):
+        with torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.device != "cpu"):
             loss: torch.Tensor = model(rows.to(self.device, torch.int64))
         return loss
 
