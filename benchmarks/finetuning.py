@@ -45,10 +45,8 @@ def on_fp32_masters(params: Iterable[torch.Tensor], **options: Any) -> torch.opt
     return optimizer
 
 
-def _muon(cls: type[leanadam.Muon]) -> Builder:
-    return lambda model, **options: cls(
-        leanadam.muon_groups(model), adjust_lr_fn="match_rms_adamw", weights="exact", **options
-    )
+def _muon(model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
+    return leanadam.Muon8bit(leanadam.muon_groups(model), adjust_lr_fn="match_rms_adamw", weights="exact", **options)
 
 
 def _on_parameters(factory: Factory) -> Builder:
@@ -63,12 +61,10 @@ _FACTORIES = {
     "torchao 8-bit, stochastic": peer("torchao.optim", "AdamW8bit", bf16_stochastic_round=True),
     "int8, exact": ours(state="int8", weights="exact"),
     "factored, exact": ours(cls=leanadam.AdamWFactored, weights="exact"),
-    "fp32 factored, exact": ours(cls=leanadam.AdamWFactored, state="fp32", weights="exact"),
 }
 CONTENDERS = {
     **{name: _on_parameters(factory) for name, factory in _FACTORIES.items()},
-    "8-bit Muon, exact": _muon(leanadam.Muon8bit),
-    "fp32 Muon, exact": _muon(leanadam.Muon),
+    "8-bit Muon, exact": _muon,
 }
 
 

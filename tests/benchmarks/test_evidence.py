@@ -34,8 +34,8 @@ def losses_in(folder):
 
 
 def test_the_models_have_the_sizes_of_their_names():
-    counts = [sum(each.numel() for each in Llama(SCALES[name].size).parameters()) for name in ("5M", "124M")]
-    assert [round(count / 1e6) for count in counts] == [5, 124]
+    counts = [sum(each.numel() for each in Llama(SCALES[name].size).parameters()) for name in ("3M", "124M")]
+    assert [round(count / 1e6) for count in counts] == [3, 124]
 
 
 def test_every_contender_learns_and_its_state_is_measured(text):
