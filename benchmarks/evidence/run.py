@@ -65,12 +65,13 @@ class Job(NamedTuple):
         steps = self.scale.probe_steps if run.seed is None else self.scale.steps
         model = Llama(self.scale.size, recomputes=False).filled(torch.float32, self.device, seed)
         optimizer = CONTENDERS[run.optimizer].build(model, run.rate)
-        schedule, losses = warm_up_and_decay(optimizer, steps), []
+        schedule = warm_up_and_decay(optimizer, steps)
+        losses = torch.empty(steps, device=self.device)  # a small tensor kept from each step would fragment the heap
         passages = self._passages(self.tokens.training)
-        for chosen in self._order(len(passages), steps, seed):
+        for step, chosen in enumerate(self._order(len(passages), steps, seed)):
             loss = self._loss(model, passages[chosen])
             loss.backward()
-            losses.append(loss.detach())
+            losses[step] = loss.detach()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             with fast_bf16_products():  # Muon's
                 optimizer.step()
@@ -78,7 +79,7 @@ class Job(NamedTuple):
             schedule.step()
         return {
             "loss": self._mean_loss(model, self.tokens.tuning if run.seed is None else self.tokens.held_out),
-            "training loss by tenth": [round(float(each.mean()), 4) for each in torch.stack(losses).chunk(10)],
+            "training loss by tenth": [round(float(each.mean()), 4) for each in losses.chunk(10)],
             "bytes a parameter": _bytes_of(optimizer) / sum(each.numel() for each in model.parameters()),
             "seconds": round(time.monotonic() - start, 1),
         }
