@@ -89,7 +89,7 @@ def lossless(rounds: int) -> dict[str, Any]:
         return read(tensor)
 
     def step() -> None:
-        values = torch.zeros(len(works), len(rule.Scalars._fields), dtype=torch.float64)
+        values = torch.zeros(len(works), len(rule.ScalarRow._fields), dtype=torch.float64)
         updater.begin(Scalars(values, torch.zeros(len(works), dtype=torch.int64)))
         updater.update(works, repeats=True)
 

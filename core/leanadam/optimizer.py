@@ -44,14 +44,12 @@ from leanadam.options.keywords import (
     StateName,
     WeightsName,
 )
-from leanadam.options.overrides import names_in, resolve
 from leanadam.options.settings import read_settings
 from leanadam.options.table import OPTIONS, norm_limit
 from leanadam.placement import Traffic
 from leanadam.rules import RULES
 from leanadam.state.callers import ZeroWrapper, is_read_for_a_replacement
 from leanadam.state.entry import ParamState
-from leanadam.state.vocabulary import vocabulary_matrices
 from leanadam.step.memory import MemoryReport, report
 from leanadam.step.signals import signals_deferred
 from leanadam.step.stepper import Stepper
@@ -116,7 +114,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self.state = defaultdict(ParamState)
         overrides = OPTIONS["state_overrides"].checked(options.get("state_overrides")) or {}
-        self._stepper.table.overrides = self._by_position(overrides)
+        self._stepper.table.override(overrides, self.param_groups)
         self._patterns = {key: state for key, state in overrides.items() if isinstance(key, str)}
         self._stepper.begin(self)
         if self._stepper.zero:
@@ -174,12 +172,11 @@ class Optimizer(torch.optim.Optimizer):
             refuse_shapes(group)
             if self._patterns:
                 first = sum(len(each["params"]) for each in self.param_groups[:-1])
-                new = {at: state for at, state in self._by_position(self._patterns).items() if at >= first}
-                self._stepper.table.overrides = {**self._stepper.table.overrides, **new}
+                self._stepper.table.override(self._patterns, self.param_groups, first)
         except ValueError:
             self.param_groups.pop()
             raise
-        self._find_embeddings()
+        self._stepper.table.find_embeddings(self.param_groups)
         self._stepper.add_group(self, len(self.param_groups) - 1)
 
     def choose_state(self, param: Tensor, group: dict[str, Any]) -> StateName | None:
@@ -253,18 +250,8 @@ class Optimizer(torch.optim.Optimizer):
 
         It reads every weight and waits for the device, but never for another rank.
         """
-        trainable = [member.param for member in members(self.param_groups) if member.param.requires_grad]
-        stepped = [param for param, entry in self.state.items() if isinstance(param, Tensor) and entry]
-        factored = {
-            member.label: self._stepper.table.read(member, entry)
-            for member in members(self.param_groups)
-            if isinstance(entry := self.state.get(member.param), ParamState)
-            and entry.stored
-            and entry.stored.coding.is_factored
-            and entry.is_intact()
-        }
-        params = dict.fromkeys(trainable + stepped)
-        return health_report(self._stepper.count_skips(), self._stepper.monitor, params, factored)
+        stepper = self._stepper
+        return health_report(self.param_groups, self.state, stepper.table, stepper.count_skips(), stepper.monitor)
 
     @torch.no_grad()
     def moments(self, p: Tensor) -> tuple[Tensor, ...]:
@@ -358,7 +345,7 @@ class Optimizer(torch.optim.Optimizer):
         if "_settings" in state:
             self._build_stepper(self.__dict__.pop("_settings"))
             self._stepper.table.overrides = self.__dict__.pop("_overrides")
-            self._find_embeddings()
+            self._stepper.table.find_embeddings(self.param_groups)
             self.state = defaultdict(ParamState, self.state)
             self._stepper.table.wrap(members(self._groups()), self.state)
             for number in range(len(self.param_groups)):
@@ -368,11 +355,6 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper, optimizer = Stepper(read_settings(options), read_if_saved, zero), weakref.proxy(self)
         # A bound method would make a cycle, and the state would outlive the optimizer until a garbage collection.
         self._stepper.table.choose_state = lambda param, group: optimizer.choose_state(param, group)
-
-    def _find_embeddings(self) -> None:
-        if any(group.get("rule") == "adam_factored" for group in self.param_groups):
-            shapes = {member.position: member.param.shape for member in members(self.param_groups)}
-            self._stepper.table.embeddings = vocabulary_matrices(shapes)
 
     def _state_for(self, params: Sequence[Tensor]) -> str:
         """The `state` of a group that names none."""
@@ -387,13 +369,6 @@ class Optimizer(torch.optim.Optimizer):
         if member is None:
             raise ValueError(f"{method}() takes one of this optimizer's parameters, and this tensor is not one.")
         return member
-
-    def _by_position(self, overrides: Mapping[Any, str]) -> dict[int, str]:
-        overrides = resolve(overrides, names_in(self.param_groups))
-        positions = {id(member.param): member.position for member in members(self.param_groups)}
-        if not self._stepper.zero and not all(id(param) in positions for param in overrides):
-            raise ValueError("Invalid state_overrides: each key must be one of this optimizer's parameters.")
-        return {positions[id(param)]: state for param, state in overrides.items() if id(param) in positions}
 
 
 def _has_borrowed_name(cls: type, from_torch: bool) -> bool:

@@ -39,7 +39,10 @@ def _fix(options: Any, option: str, value: str, reason: str) -> None:
 
 
 class _LowBit(Adam):
-    """torchao's signature. `block_size` defaults to the format's own, and `weight_decay` to that of the base class."""
+    """Gives torchao's signature and a fixed `state` to `Adam`, or to `AdamW` if that is a subclass's second base.
+
+    `block_size` defaults to the format's own, and `weight_decay` to that of `Adam` or `AdamW`.
+    """
 
     _STATE: ClassVar[StateName]
 

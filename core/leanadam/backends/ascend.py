@@ -36,11 +36,11 @@ class AscendBackend(TorchBackend):
         super().__init__(scratch_budget)
         self._operator = importlib.import_module("torch_npu").npu_apply_adam_w
 
-    def _update(
+    def _apply_rule(
         self, rule: Rule, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any
     ) -> tuple[Tensor, Sequence[Tensor]]:
         if c.step_size == 0:
-            return super()._update(rule, weights, grad, moments, c)
+            return super()._apply_rule(rule, weights, grad, moments, c)
         moments = [moment.clone() for moment in moments]
         self._update_in_place(weights, grad, moments, c)
         return weights, moments
@@ -62,7 +62,7 @@ class InPlaceAscendBackend(AscendBackend):
 
     def _launch(self, rule: Rule, works: Sequence[Work], scalars: Scalars) -> None:
         ((weights, grad, state, row, *_),) = works
-        c = rule.Scalars(*scalars.rows[row][0])
+        c = rule.ScalarRow(*scalars.rows[row][0])
         if c.step_size == 0:
             super()._launch(rule, works, scalars)
         else:

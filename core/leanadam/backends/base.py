@@ -63,7 +63,7 @@ class Scalars:
 
     def __init__(self, values: Tensor, counts: Tensor, skipped: Tensor | None = None) -> None:
         self.values = values
-        """fp64, with the rule's `Scalars` as columns."""
+        """fp64, with the rule's `ScalarRow` in each row."""
         self.counts = counts
         """int64: the steps that each parameter has taken before this one."""
         self.skipped = skipped

@@ -79,7 +79,7 @@ class TorchBackend:
 
     def _step(self, rule: Rule, works: Sequence[Work], scalars: Scalars) -> list[_Write]:
         """Steps works of one kind as if they were one."""
-        c, state = rule.Scalars(*scalars.rows[works[0].row][0]), _joined_state([work.state for work in works])
+        c, state = rule.ScalarRow(*scalars.rows[works[0].row][0]), _joined_state([work.state for work in works])
         old_noise, noise = (
             Noise.joined([work.state.noise(scalars.rows[work.row][1] + ahead) for work in works]) for ahead in (0, 1)
         )
@@ -95,7 +95,7 @@ class TorchBackend:
             own, moments = rule.update(wide, grad.to(wide.dtype), moments, c)
             wide = wide * c.decay - (joined(transformed) + own * 0) * c.step_size  # which keeps a NaN of its own
         else:
-            wide, moments = self._update(rule, wide, grad, moments, c)
+            wide, moments = self._apply_rule(rule, wide, grad, moments, c)
         del grad  # a copy, which the declared scratch has no room for while encoding
         if rule.stage == "propose":
             return _writes(Tensor.copy_, [work.weights for work in works], wide)
@@ -110,7 +110,7 @@ class TorchBackend:
             writes += _writes(spec.adopt, [work.state.tensors[spec.name] for work in works], state.tensors[spec.name])
         return writes
 
-    def _update(
+    def _apply_rule(
         self, rule: Rule, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """The new weights and moments. It may write only to `weights` that were widened from 16 bits."""

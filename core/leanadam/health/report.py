@@ -17,7 +17,10 @@ from leanadam.health.monitor import Monitor
 from leanadam.health.sample import SMALLEST_TENSOR
 from leanadam.health.skips import Skips
 from leanadam.health.twins import HISTORY, Kind, Sums
+from leanadam.options.groups import Groups, members
+from leanadam.state.entry import ParamState
 from leanadam.state.source import Source
+from leanadam.state.table import State, StateTable
 from leanadam.tensors.layout import TILE
 from leanadam.tensors.ranges import read_range
 from leanadam.tensors.shards import local
@@ -72,11 +75,13 @@ class HealthReport:
 
 
 def health_report(
-    skips: Skips, monitor: Monitor | None, params: Iterable[Tensor], factored: Mapping[str, Source]
+    groups: Groups, state: State, table: StateTable, skips: Skips, monitor: Monitor | None
 ) -> HealthReport:
     """It waits for the device, and never for another rank."""
-    counts = skips.non_finite + skips.by_scaler, _count_non_finite(params)
-    advice = (*_advise_on_counts(skips, counts[1]), *advise_on_masks(factored))
+    trainable = [member.param for member in members(groups) if member.param.requires_grad]
+    stepped = [param for param, entry in state.items() if isinstance(param, Tensor) and entry]
+    counts = skips.non_finite + skips.by_scaler, _count_non_finite(dict.fromkeys(trainable + stepped))
+    advice = (*_advise_on_counts(skips, counts[1]), *advise_on_masks(_factored_state(groups, state, table)))
     if monitor is None:
         return HealthReport(*counts, advice=advice, why_missing="they need monitor=True")
     sums = monitor.sums()
@@ -94,6 +99,17 @@ def health_report(
     if steps >= _STEPS_FOR_ADVICE:
         advice += (*_advise_on_state(sums, step_error, gain), *_advise_on_weights(sums))
     return HealthReport(*counts, steps, step_error, gain, weight_noise, advice)
+
+
+def _factored_state(groups: Groups, state: State, table: StateTable) -> dict[str, Source]:
+    return {
+        member.label: table.read(member, entry)
+        for member in members(groups)
+        if isinstance(entry := state.get(member.param), ParamState)
+        and entry.stored
+        and entry.stored.coding.is_factored
+        and entry.is_intact()
+    }
 
 
 def _count_non_finite(params: Iterable[Tensor]) -> int:

@@ -35,7 +35,7 @@ class Adam(Rule):
     name = kernel = "adam"
     keys = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
     buffers = (AdamPair(), Positive(("max_exp_avg_sq",), option="amsgrad", starts_as="exp_avg_sq"))
-    Scalars = AdamScalars
+    ScalarRow = AdamScalars
     momentum_beta = 0
     is_elementwise = True
 

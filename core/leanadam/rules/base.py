@@ -34,7 +34,7 @@ class Rule(abc.ABC):
     keys: ClassVar[tuple[str, ...]]
     """Never added to once released: `torch.distributed.checkpoint` needs each key to be in the file."""
     buffers: ClassVar[Buffers]
-    Scalars: ClassVar[Any]
+    ScalarRow: ClassVar[Any]
     """A NamedTuple of the numbers in one parameter's step, in the order that kernels take them."""
     momentum_beta: ClassVar[int]
     """Which of `betas` the momentum decays by."""
@@ -59,7 +59,7 @@ class Rule(abc.ABC):
 
     @abc.abstractmethod
     def update(self, weights: Tensor, grad: Tensor, moments: Sequence[Tensor], c: Any) -> tuple[Tensor, list[Tensor]]:
-        """The direction and the new moments, given the `Scalars` `c`. It writes to none of its arguments."""
+        """The direction and the new moments, given the `ScalarRow` `c`. It writes to none of its arguments."""
 
     @abc.abstractmethod
     def may_be_of(self, group: Mapping[str, Any]) -> bool:

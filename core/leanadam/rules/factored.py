@@ -38,7 +38,7 @@ class AdamFactored(Rule):
     name = kernel = "adam_factored"
     keys = (*Adam.keys, "factor_embeddings")
     buffers, momentum_beta = Adam.buffers, Adam.momentum_beta
-    Scalars = FactoredScalars
+    ScalarRow = FactoredScalars
     needs_whole_tensors = True
     approximates = "adam"
 

@@ -27,7 +27,7 @@ class Lion(Rule):
     name = kernel = "lion"
     keys = ("lr", "betas", "weight_decay", "maximize")
     buffers = (Signed(("exp_avg",)),)
-    Scalars = LionScalars
+    ScalarRow = LionScalars
     momentum_beta = 1
     is_elementwise = True
 

@@ -94,7 +94,7 @@ class Muon(TransformedRule):
         *("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn", "stacked", "transposed"),
     )
     buffers = (Signed(("momentum_buffer",)),)
-    Scalars = MuonScalars
+    ScalarRow = MuonScalars
 
     def momentum(self, h: Hyperparameters) -> tuple[str, float]:
         return "momentum", h.momentum

@@ -14,7 +14,8 @@ from leanadam.formats import FORMATS
 from leanadam.formats.buffers import moment_names
 from leanadam.formats.coding import PARAMETER_DTYPES, Storage, choose_coding
 from leanadam.formats.stored import Stored
-from leanadam.options.groups import GroupOptions, Member, refuse_format, rule_of
+from leanadam.options.groups import GroupOptions, Groups, Member, members, refuse_format, rule_of
+from leanadam.options.overrides import names_in, resolve
 from leanadam.options.table import OPTIONS
 from leanadam.placement import Placement
 from leanadam.rules import Rule
@@ -27,6 +28,7 @@ from leanadam.state.shown import COUNT, WAY_OUT
 from leanadam.state.source import Source
 from leanadam.state.streams import new_streams
 from leanadam.state.values import UnreadableError
+from leanadam.state.vocabulary import vocabulary_matrices
 from leanadam.tensors.flat import is_flattened
 from leanadam.tensors.partitions import Partitions
 from leanadam.tensors.shards import Shard, shard_of
@@ -62,6 +64,19 @@ class StateTable:
         self.choose_state: Callable[[Tensor, dict[str, Any]], str | None] = lambda param, group: None
         self.adopted_weights: dict[int, str] = {}
         """By group number: a mode that the group has from a checkpoint, and not because the user asked for it."""
+
+    def override(self, overrides: Mapping[Any, str], groups: Groups, first: int = 0) -> None:
+        """Takes in `state_overrides`, for the parameters from position `first` on."""
+        chosen = resolve(overrides, names_in(groups))
+        positions = {id(member.param): member.position for member in members(groups)}
+        if not self._zero and not all(id(param) in positions for param in chosen):
+            raise ValueError("Invalid state_overrides: each key must be one of this optimizer's parameters.")
+        new = {at: state for param, state in chosen.items() if (at := positions.get(id(param), -1)) >= first}
+        self.overrides = {**self.overrides, **new}
+
+    def find_embeddings(self, groups: Groups) -> None:
+        if any(group.get("rule") == "adam_factored" for group in groups):
+            self.embeddings = vocabulary_matrices({member.position: member.param.shape for member in members(groups)})
 
     def read(self, member: Member, entry: Any, changes: Mapping[str, Any] | None = None) -> Source:
         """The parameter's state as it lies, which is left there. `changes` are taken as made to its entry."""

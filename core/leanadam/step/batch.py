@@ -99,7 +99,7 @@ class Batch:
         stepped: Sequence[ParamState] = ()
         rows: list[int] = []
         try:
-            self._update(works, scalars, placement, rows)
+            self._hand_to_placement(works, scalars, placement, rows)
             stepped = entries
         except BaseException:
             stepped = [entries[row] for row in rows]
@@ -114,7 +114,9 @@ class Batch:
                 originals[0].copy_(weights[0])
             torch.autograd.graph.increment_version(self.params)
 
-    def _update(self, works: Sequence[Work], scalars: Scalars, placement: Placement, stepped: list[int]) -> None:
+    def _hand_to_placement(
+        self, works: Sequence[Work], scalars: Scalars, placement: Placement, stepped: list[int]
+    ) -> None:
         """If it raises, it has added the rows that have stepped to `stepped`."""
         if self._updater is None and isinstance(self.rule, TransformedRule):
             self._updater = TransformUpdater(self.rule, self.backend, self.chunks)

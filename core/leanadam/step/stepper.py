@@ -7,6 +7,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from leanadam.options.groups import Groups, Member, completed, members, refuse_m
 from leanadam.options.keywords import Settings
 from leanadam.placement import PLACEMENTS
 from leanadam.state.callers import ZeroWrapper
+from leanadam.state.entry import ParamState
 from leanadam.state.moving import move_state
 from leanadam.state.table import ReadSaved, State, StateTable
 from leanadam.step import capture
@@ -30,6 +32,20 @@ from leanadam.step.launch_plan import LaunchPlan
 from leanadam.step.on_device import DevicePath, read_rates
 from leanadam.step.partitions import refuse_under_deepspeed
 from leanadam.step.signals import signals_deferred
+
+_Planned = tuple[LaunchPlan, list[Tensor], list[ParamState] | None]
+"""With its parameters' gradients and entries. A new plan has no entries until it is admitted."""
+
+
+class _Participants(NamedTuple):
+    """Those that one update is for."""
+
+    only: Tensor | None
+    """The one parameter that `gradients="release"` is stepping, or `None` for all."""
+    signature: object
+    """It changes when other parameters take part, or gradients of other types."""
+    members: Iterable[Member]
+    grad_of: GradOf
 
 
 class Stepper:
@@ -44,7 +60,7 @@ class Stepper:
         self.gradients = SOURCES[settings["gradients"]](weakref.proxy(self))
         self.clipping = Clipping(settings["max_grad_norm"], process_group, self.backends, self.gradients)
         self._plans: dict[Tensor | None, tuple[object, LaunchPlan]] = {}
-        """By the one parameter that each is for, or `None` for all. With each is who took part, and how."""
+        """By their participants' `only`, and each with their `signature`."""
         self.skips = Skips()
         self.monitor = Monitor(self.backends, self.placement) if settings["monitor"] else None
         self._device_path = DevicePath(settings, self.backends, self.placement, self.skips)
@@ -79,10 +95,11 @@ class Stepper:
         self.gradients.gather()
         self.review(optimizer, after_backward=True)
         if not self.gradients.steps_early:
-            taking_part = [
+            signature = [
                 (list(map(id, group["params"])), list(map(type, map(grad_of, group["params"])))) for group in groups
             ]
-            self._update(None, taking_part, members(groups), grad_of, options, optimizer.state, self.clipping.demands)
+            everyone = _Participants(None, signature, members(groups), grad_of)
+            self._plan_and_run(everyone, options, optimizer.state, self.clipping.demands)
         self.gradients.end_step(options)
         self.placement.end_step()
         if self.monitor:
@@ -93,14 +110,92 @@ class Stepper:
         """Updates one parameter, unclipped."""
         if self._must_move:
             self.reload_states(optimizer)
-        taking_part = member.position, type(grad)
-        self._update(member.param, taking_part, [member], lambda _: grad, options, optimizer.state, lambda *_: [])
+        one = _Participants(member.param, (member.position, type(grad)), [member], lambda _: grad)
+        self._plan_and_run(one, options, optimizer.state, lambda *_: [])
+
+    @signals_deferred()
+    def _plan_and_run(
+        self,
+        who: _Participants,
+        options: Options,
+        state: State,
+        demands_of: Callable[[Sequence[Tensor], Sequence[Tensor]], Demands],
+    ) -> None:
+        captures = is_capturing()
+        plan, grads, entries = self._kept_plan(who, options, state) or self._new_plan(who, options, state)
+        if captures:
+            takes_sums = self.clipping.is_wanted or any(each.rule.least_rms for each in options.values())
+            capture.refuse_tensors(plan.params, grads, takes_sums, self.clipping.process_group)
+
+        demands = demands_of(plan.params, grads)
+        if not (on_device := self._device_path.takes(plan, options, demands)):
+            read_rates(options)
+            if (clip := clip_factor(demands)) is None:
+                self.skips.count_non_finite("the gradient norm is not finite")
+                return
+
+        if entries is None:
+            entries = plan.admit(state, self.table)
+            self._plans[who.only] = who.signature, plan
+            for entry in () if on_device else entries:
+                entry.recall_count()
+
+        parts = list(plan.batches(grads, entries))
+        with self.monitor.watching(parts, state) if self.monitor else contextlib.nullcontext():
+            if on_device:
+                self._device_path.run(plan, parts, options, demands)
+                if captures:
+                    self._device_path.keep_for_graph(self.clipping.take.hand_over())
+            else:
+                assert clip is not None
+                self._run_with_host_scalars(plan, parts, entries, options, clip)
+
+    def _kept_plan(self, who: _Participants, options: Options, state: State) -> _Planned | None:
+        """The last step's, if nothing that it checked has changed."""
+        signature, plan = self._plans.get(who.only, (None, None))
+        if plan is None or signature != who.signature:
+            return None
+        grads = list(map(who.grad_of, plan.params))
+        entries = plan.current_entries(state) if plan.fits(options, grads) else None
+        return None if entries is None else (plan, grads, entries)
+
+    def _new_plan(self, who: _Participants, options: Options, state: State) -> _Planned:
+        if is_capturing():
+            capture.refuse_cold_start()
+        self._plans.pop(who.only, None)
+        plan = self._check(among := list(who.members), who.grad_of, options, state)
+        grads = list(map(who.grad_of, plan.params))
+        if who.only is None:
+            self.table.keep_only({member.param for member in among})
+        return plan, grads, None
+
+    def _check(self, among: Sequence[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
+        self._meet_deepspeed(among, options)
+        plan = LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
+        if self.gradients.steps_early and any(chunk.is_shared for (batch,) in plan.batches() for chunk in batch.chunks):
+            raise RuntimeError(
+                "gradients='release' steps one parameter at a time, and this rule has the ranks that a matrix is "
+                "sharded over work on several together: use gradients='offload' or 'keep'."
+            )
+        if self.settings["capturable"]:
+            capture.refuse_plan(plan, self.settings)
+        return plan
+
+    def _run_with_host_scalars(
+        self, plan: LaunchPlan, parts: Sequence[Any], entries: Sequence[ParamState], options: Options, clip: float
+    ) -> None:
+        """All scalars come before any update, since working them out can fail."""
+        scales = self.gradients.scales(plan.params)
+        clips = [clip * scale for scale in scales] if scales else [clip] * len(entries)
+        scalars = [batch.scalars(own, options, each) for batch, own, each in plan.batches(entries, clips)]
+        for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
+            batch.run(own_grads, own_entries, own_scalars, self.placement)
 
     def allocate(self, optimizer: torch.optim.Optimizer, among: Sequence[Member]) -> None:
         """Checks and allocates for all of these at once, ahead of `step_one`."""
         options, self._plans = self.read_groups(optimizer, range(len(optimizer.param_groups))), {}
         # Each parameter stands in for its gradient, which is still to come.
-        self._plan(among, lambda param: param, options, optimizer.state).admit(optimizer.state, self.table)
+        self._check(among, lambda param: param, options, optimizer.state).admit(optimizer.state, self.table)
         self.table.keep_only({member.param for member in members(optimizer.param_groups)})
 
     def clip_next_step(self, optimizer: torch.optim.Optimizer, limit: float) -> Tensor:
@@ -168,57 +263,6 @@ class Stepper:
             refuse_misplaced(group)
         return {number: self._device_path.read_group(group) for number, group in groups.items()}
 
-    @signals_deferred()
-    def _update(
-        self,
-        key: Tensor | None,
-        taking_part: object,
-        among: Iterable[Member],
-        grad_of: GradOf,
-        options: Options,
-        state: State,
-        demands_of: Callable[[Sequence[Tensor], Sequence[Tensor]], Demands],
-    ) -> None:
-        captures = is_capturing()
-        took_part, plan = self._plans.get(key, (None, None))
-        grads = list(map(grad_of, plan.params)) if plan and took_part == taking_part else None
-        entries = plan.current_entries(state) if plan and grads is not None and plan.fits(options, grads) else None
-        if plan is None or grads is None or entries is None:
-            if captures:
-                capture.refuse_cold_start()
-            self._plans.pop(key, None)
-            plan = self._plan(among := list(among), grad_of, options, state)
-            grads = list(map(grad_of, plan.params))
-            if key is None:
-                self.table.keep_only({member.param for member in among})
-        if captures:
-            takes_sums = self.clipping.is_wanted or any(each.rule.least_rms for each in options.values())
-            capture.refuse_tensors(plan.params, grads, takes_sums, self.clipping.process_group)
-        demands = demands_of(plan.params, grads)
-        if not (on_device := self._device_path.takes(plan, options, demands)):
-            read_rates(options)
-            if (clip := clip_factor(demands)) is None:
-                self.skips.count_non_finite("the gradient norm is not finite")
-                return
-        if entries is None:
-            entries = plan.admit(state, self.table)
-            self._plans[key] = taking_part, plan
-            for entry in () if on_device else entries:
-                entry.recall_count()
-        parts = list(plan.batches(grads, entries))
-        with self.monitor.watching(parts, state) if self.monitor else contextlib.nullcontext():
-            if on_device:
-                self._device_path.run(plan, parts, options, demands)
-                if captures:
-                    self._device_path.keep_for_graph(self.clipping.take.hand_over())
-                return
-            assert clip is not None
-            scales = self.gradients.scales(plan.params)
-            clips = [clip * scale for scale in scales] if scales else [clip] * len(entries)
-            scalars = [batch.scalars(own, options, each) for batch, own, each in plan.batches(entries, clips)]
-            for (batch, own_grads, own_entries), own_scalars in zip(parts, scalars, strict=True):
-                batch.run(own_grads, own_entries, own_scalars, self.placement)
-
     @torch.no_grad()
     @signals_deferred()
     def _move(self, optimizer: torch.optim.Optimizer, is_parked: bool) -> None:
@@ -239,19 +283,6 @@ class Stepper:
     def _meet_deepspeed(self, among: Iterable[Member], options: Options) -> None:
         params = (member.param for member in among)
         refuse_under_deepspeed(params, options, self.settings, self.table, self.clipping.is_wanted)
-
-    def _plan(self, among: Iterable[Member], grad_of: GradOf, options: Options, state: State) -> LaunchPlan:
-        among = list(among)
-        self._meet_deepspeed(among, options)
-        plan = LaunchPlan(among, grad_of, options, state, self.table, self.backends, self.placement)
-        if self.gradients.steps_early and any(chunk.is_shared for (batch,) in plan.batches() for chunk in batch.chunks):
-            raise RuntimeError(
-                "gradients='release' steps one parameter at a time, and this rule has the ranks that a matrix is "
-                "sharded over work on several together: use gradients='offload' or 'keep'."
-            )
-        if self.settings["capturable"]:
-            capture.refuse_plan(plan, self.settings)
-        return plan
 
 
 def _mention_one_thread() -> None:

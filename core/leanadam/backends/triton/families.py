@@ -58,7 +58,7 @@ def kernel_of(family: Family, aligned: bool, warp_size: int) -> Kernel:
     (rule, coding, dtype, grad_dtype), shape = family, shape_of(family, aligned, warp_size)
     vectors = triton.next_power_of_2(shape.block_size) // shape.vector
     constants = {
-        "RULE": Part(update=rules.RULES[rule.name].update.value, scalars=len(rule.Scalars._fields), stage=rule.stage),
+        "RULE": Part(update=rules.RULES[rule.name].update.value, scalars=len(rule.ScalarRow._fields), stage=rule.stage),
         "STATE": formats.part_for(coding),
         "WEIGHTS": Part(mode=weights.MODES[coding.weights.name], dtype=DTYPES[dtype], grad_dtype=DTYPES[grad_dtype]),
         "SHAPE": Part(blocks=shape.in_tile, vectors=vectors, vector=shape.vector, lanes=warp_size),

@@ -87,7 +87,7 @@ class Derivation:
         )
         self._table = upload(integers([len(counts), len(places), *fields]), device)
         self._outputs = (
-            torch.empty(len(counts), len(rule.Scalars._fields), dtype=torch.float32, device=device),
+            torch.empty(len(counts), len(rule.ScalarRow._fields), dtype=torch.float32, device=device),
             torch.empty(len(counts), dtype=torch.int64, device=device),
             torch.empty(1, dtype=torch.int32, device=device),
         )
