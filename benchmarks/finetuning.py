@@ -6,6 +6,8 @@ The reference is mixed precision as it is usually done: torch's AdamW on fp32 ma
 from __future__ import annotations
 
 import argparse
+import contextlib
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -81,11 +83,13 @@ def held_out_loss(texts: list[torch.Tensor], steps: int, build: Builder, seed: i
     optimizer, generator = build(model, lr=2e-5, weight_decay=0.01), torch.Generator()
     schedule = warm_up_and_decay(optimizer, steps)
     generator.manual_seed(seed)
-    with fast_bf16_products():
-        for _ in range(steps):
+    for _ in range(steps):
+        with fast_bf16_products():
             backward(model, texts[0], generator, SEQUENCE, batch=2)
+        # torchao compiles its step, which it can't in there.
+        with fast_bf16_products() if isinstance(optimizer, leanadam.Muon) else contextlib.nullcontext():
             optimizer.step()
-            schedule.step()
+        schedule.step()
     model.float()
     batches = texts[1].unfold(0, SEQUENCE, len(texts[1]) // _HELD_OUT_ROWS)[:_HELD_OUT_ROWS].split(4)
     with torch.no_grad():
@@ -99,12 +103,17 @@ def main() -> None:
     args = parser.parse_args()
     texts = read_texts(args.wikitext)
     before = held_out_loss(texts, 0, CONTENDERS[REFERENCE], 0)
-    losses: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    unfinished = Path(f"build/bench/finetuning-{args.steps}.json")  # an interrupted command goes on from it
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    ended = json.loads(unfinished.read_text()) if unfinished.exists() else {}
+    losses: dict[str, list[float]] = {name: ended.get(name, []) for name in CONTENDERS}
     for seed in range(SEEDS):
-        for name, own in losses.items():
-            own.append(held_out_loss(texts, args.steps, CONTENDERS[name], seed))
-            print(f"seed {seed}, {name}: {own[-1]:.5f}", flush=True)
+        for name in [name for name, own in losses.items() if len(own) == seed]:
+            losses[name].append(held_out_loss(texts, args.steps, CONTENDERS[name], seed))
+            unfinished.write_text(json.dumps(losses))
+            print(f"seed {seed}, {name}: {losses[name][-1]:.5f}", flush=True)
     report("finetuning", rows_of(losses | {"no training": [before] * SEEDS}), keep=args.steps == STEPS)
+    unfinished.unlink()
 
 
 if __name__ == "__main__":
