@@ -82,3 +82,4 @@ nav:
   - Contributing:
       - architecture.md
       - extending.md
+      - gpu.md

@@ -1,4 +1,4 @@
-"""Tests and measures this checkout on a GPU. It needs no network and no install: see docs/hardware.md.
+"""Tests and measures this checkout on a GPU. It needs no network and no install: see docs/gpu.md.
 
 Each row runs in a process of its own, the most valuable first, and is written to `results.json` as it ends.
 """

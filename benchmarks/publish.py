@@ -85,7 +85,8 @@ def _gpu_tables() -> str:
         return "**Nothing has been measured on a GPU yet.**"
     results = record.Record.read(GPU).results.values()
     tables = ((name, record.rows_of(name, results)) for name in record.TABLES)
-    return "\n\n".join(f"**{name.capitalize()}**\n\n{table(rows)}" for name, rows in tables if rows)
+    legend = (ROOT / "benchmarks/gpu/legend.md").read_text(encoding="utf-8")
+    return legend + "".join(f"\n**{name.capitalize()}**\n\n{table(rows)}\n" for name, rows in tables if rows).rstrip()
 
 
 def keep_gpu_results(folders: list[Path]) -> None:
@@ -107,24 +108,10 @@ def _gains() -> Rows:
     return list(by_state.values())
 
 
-def _rules() -> Rows:
-    """Each rule that has all its runs of a task."""
-    records = [json.loads(path.read_text()) for path in sorted((MEASURED / "rules").glob("*.json"))]
-    records.sort(key=lambda each: each["optimizer"] != paired.REFERENCE)
-    merged = {each["optimizer"]: {"optimizer": each["optimizer"]} for each in records}
-    for task, title in (("scratch", "from scratch"), ("finetuning", "fine-tuning")):
-        losses = {each["optimizer"]: each.get(task, []) for each in records}
-        for row in paired.rows_of({name: own for name, own in losses.items() if len(own) == len(records[0][task])}):
-            merged[row["optimizer"]][f"excess loss, {title}"] = _excess(row)
-    return list(merged.values())
-
-
 _TABLES: dict[str, Callable[[], Rows]] = {
     "headlines": _headlines,
     "fidelity": lambda: _by_beta2("fidelity", lambda row: {key: row[key]["median"] for key in ("step error", "drift")}),
     "gain": _gains,
-    "rules": _rules,
-    "training": lambda: _by_beta2("training", lambda row: {"excess loss": _excess(row)}),
     "finetuning": lambda: [
         {"optimizer": row["optimizer"], "excess loss": _excess(row)} for row in rows_of("finetuning")
     ],

@@ -5,7 +5,9 @@ import importlib
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import FunctionType
 from unittest import mock
 
 import pytest
@@ -138,6 +140,26 @@ def test_the_reference_has_every_public_name():
     assert set(re.findall(r"^::: (.*)", read("reference.md"), re.MULTILINE)) == public - configs
 
 
+def is_an_adapters(value):
+    if issubclass(type(value), type):
+        return value.__module__.startswith("leanadam_")
+    function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+    return type(function) is FunctionType and function.__globals__["__name__"].startswith("leanadam_")
+
+
+def test_the_list_of_patches_has_all_that_the_adapters_put_into_other_libraries():
+    for name in ("leanadam_fairseq", "fairseq.trainer", "lightning", "leanadam_lightning", "transformers.trainer"):
+        importlib.import_module(name)
+    leanadam_hf.register(take_over=True)
+    libraries = {"torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "fairseq", "fairscale"}
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in libraries]
+    classes = {each for module in modules for each in vars(module).values() if issubclass(type(each), type)}
+    owners = [*modules, *(each for each in classes if not is_an_adapters(each))]
+    patched = {name for owner in owners for name, value in vars(owner).items() if is_an_adapters(value)}
+    assert {"train", "init_deepspeed", "_build_optimizer"} <= patched
+    assert patched - set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", read("patches.md"))))) == set()
+
+
 def test_the_readme_shows_the_memory_of_the_demos_model():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -145,7 +167,17 @@ def test_the_readme_shows_the_memory_of_the_demos_model():
         distilgpt2 = GPT2LMHeadModel(GPT2Config(n_layer=6))
     params = [torch.empty(each.shape, requires_grad=True) for each in distilgpt2.parameters()]
     forecast = str(leanadam.AdamW8bit(params).memory()).splitlines()[0]
-    assert examples(ROOT / "README.md", "text") == [forecast.replace(", from the first step", "") + "\n"]
+    (shown,) = examples(ROOT / "README.md", "text")
+    assert shown.splitlines()[-1] == forecast.replace(", from the first step", "")
+
+
+def test_the_walk_through_a_step_names_functions_that_exist():
+    rows = re.findall(r"^\| (?:&emsp;)?`(\S+\.(?:py|h|cpp))` \| (`.*?`) \|", read("architecture.md"), re.MULTILINE)
+    walk = rows[: [file for file, _ in rows].index("run/step.h") + 1]
+    for file, functions in walk:
+        source = (ROOT / "core" / ("leanadam" if file.endswith(".py") else "csrc") / file).read_text(encoding="utf-8")
+        for name in re.findall(r"\w+", functions):
+            assert re.search(rf"(def|class|void|Owned) {name}\b", source), f"{file} has no {name}"
 
 
 def test_the_readme_links_to_every_page():

@@ -122,7 +122,8 @@ _TABLE = (
     Option("weights", "auto", "group", _choice(keywords.WeightsName),
            "How the result of a step goes back into a bf16 or fp16 parameter."),
     Option("block_size", None, "group", _block_size,
-           "The elements that share scales: a multiple of 32 up to 2,048. `None` is 128 for `int4`, and else 256."),
+           "The elements that share scales: a multiple of 32 up to 2,048. "
+           "`None` is 256, but 128 for `int4`, 64 for factored `int4` and 512 for Muon."),
     Option("seed", 0, "group", partial(integer, least=0, greatest=2**63 - 1),
            "Seeds the random bits for rounding, which never come from torch's generator."),
     Option("state_overrides", None, "optimizer", read_overrides,

@@ -1,7 +1,18 @@
 """The operators that a step may use on Ascend, Apple's GPUs and Intel's, as read from their sources.
 
-docs/hardware.md names the sources. MPS and XPU have a kernel for every operator here. The dtypes are those that Atlas
-A2 and A3 compute on their vector cores: CANN sends any other to the card's few general processors.
+Those are torch_npu 2.13, op-plugin and CANN's operators (ops-math and ops-nn) for Atlas A2 and A3, torch 2.13's table
+of MPS kernels, and torch-xpu-ops' list of fallbacks, all but torch as of August 2026. MPS and XPU have a kernel for
+every operator here. None falls back to the host, and none needs fp64, float8 or `record_stream`.
+
+The dtypes are those that Atlas A2 and A3 compute on their vector cores: CANN sends any other to the card's few general
+processors, the AI CPU. On those cards:
+
+- Shifts run on the AI CPU, so leanadam multiplies and floor-divides by powers of two.
+- So do sums of 8-bit and 16-bit integers, `masked_fill` and `clamp` of bytes, and indexing by a mask. leanadam uses
+  other operators, or int32.
+- A cast from int32 to int8 is exact only near zero, so values are brought into range before any narrowing cast.
+- Products and floor division of int32 and int64 run on the vector cores. No source says that products wrap, or that
+  division is exact. leanadam relies on both, and checks them in its trial step.
 """
 
 import torch
