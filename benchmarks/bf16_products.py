@@ -24,4 +24,6 @@ class ThroughFp32(TorchDispatchMode):
 
 
 def fast_bf16_products() -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if torch.cpu._is_avx512_bf16_supported() else ThroughFp32()
+    if torch.cpu._is_avx512_bf16_supported():
+        return contextlib.nullcontext()
+    return ThroughFp32()  # type: ignore[no-untyped-call]

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
+from benchmarks.bf16_products import ThroughFp32
 from benchmarks.evidence.__main__ import main
 from benchmarks.evidence.comparison import Comparison
 from benchmarks.evidence.contenders import CONTENDERS, REFERENCE
@@ -36,6 +37,19 @@ def losses_in(folder):
 def test_the_models_have_the_sizes_of_their_names():
     counts = [sum(each.numel() for each in Llama(SCALES[name].size).parameters()) for name in ("3M", "124M")]
     assert [round(count / 1e6) for count in counts] == [3, 124]
+
+
+def test_products_through_fp32_are_those_of_bf16_to_one_rounding():
+    a, b, c = torch.randn(3, 2, 32, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def products():
+        into = torch.empty_like(a)
+        torch.baddbmm(a, b, c, beta=2, alpha=3, out=into)
+        return into, a @ b, a[0] @ b[0].T, torch.addmm(a[0, 0], b[0], c[0])
+
+    with ThroughFp32():
+        actual = products()
+    torch.testing.assert_close(actual, products(), rtol=2**-7, atol=2**-4)
 
 
 def test_every_contender_learns_and_its_state_is_measured(text):
