@@ -144,7 +144,7 @@ def is_an_adapters(value):
     if issubclass(type(value), type):
         return value.__module__.startswith("leanadam_")
     function = value.__func__ if type(value) in (staticmethod, classmethod) else value
-    return type(function) is FunctionType and function.__globals__["__name__"].startswith("leanadam_")
+    return type(function) is FunctionType and function.__globals__.get("__name__", "").startswith("leanadam_")
 
 
 def test_the_list_of_patches_has_all_that_the_adapters_put_into_other_libraries():
