@@ -97,7 +97,8 @@ build/bench/%:
 # The training comparison. It goes on from the runs in build/evidence, so delete that folder to start again.
 evidence: $(VENV)/.has-bench
 	$(KEEP_HEAP) $(BIN)/python -m benchmarks.evidence --workers 2 --keep $(WIKITEXT)/valid.txt $(WIKITEXT)/test.txt \
-		$(MULTI30K)/train.en $(MULTI30K)/train.de $(ARGS)
+		$(MULTI30K)/train.en $(MULTI30K)/train.de \
+		--only int8 int4 factored "bitsandbytes 8-bit" "8-bit Lion" "8-bit Muon" $(ARGS)
 	$(BIN)/python -m benchmarks.publish
 
 $(VENV)/.has-torch:

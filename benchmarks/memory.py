@@ -86,8 +86,9 @@ def on_trained_models(text: Path | None) -> list[dict[str, Any]]:
             backward(model, ids, generator, **shape)
             optimizer.step()
         for state in LOSSLESS:
-            optimizer.param_groups[0]["state"] = state
-            rows.append({"state": state, "on": label, "bytes each": f"{_bytes_each(optimizer):.3f}"})
+            converted = leanadam.AdamW(model.parameters(), state=state)  # type: ignore[arg-type]
+            converted.load_state_dict(optimizer.state_dict())
+            rows.append({"state": state, "on": label, "bytes each": f"{_bytes_each(converted):.3f}"})
     return rows
 
 
@@ -100,14 +101,21 @@ def on_disk(folder: Path) -> list[dict[str, Any]]:
         for _ in range(2):
             kept[0].step()
 
+    imports = peak_growth(lambda: torch.optim.SGD([torch.zeros(1)]).step())
     growth = peak_growth(build_and_step)
     return [
+        {
+            "state": "none",
+            "on": "what torch imports for any first optimizer",
+            "bytes each": "",
+            "scratch MB, native": round(imports / 1e6),
+        },
         {
             "state": "fp32, on disk",
             "on": "500M parameters",
             "bytes each": f"{_bytes_each(kept[0]):.3f}",
             "scratch MB, native": round(growth / 1e6),
-        }
+        },
     ]
 
 
@@ -116,7 +124,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="WikiText-2's validation split, for the published figures")
     parser.add_argument("--offload-dir", type=Path, default=Path("build"), help="a folder with 4 GB free")
     args = parser.parse_args()
-    # The disk goes first, so that what torch imports for its first optimizer counts against it.
+    # The disk goes first, before anything has made torch import its compiler.
     rows = on_disk(args.offload_dir) + at_gpt2_shapes() + on_trained_models(args.text)
     report("memory", rows, keep=args.text is not None)
 
