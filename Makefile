@@ -60,10 +60,10 @@ docs: $(VENV)/.has-test
 # Every published figure but those of `make evidence`. WIKITEXT and MULTI30K are folders: see docs/benchmarks.md.
 # The timings run one at a time, and the others two at a time, the longest first.
 TIMED := $(addprefix build/bench/,speed scale muon_speed monitor_cost host_time startup)
-UNTIMED := $(addprefix build/bench/,finetuning fidelity translation checkpoints gain memory offload monitor lion_gain \
+UNTIMED := $(addprefix build/bench/,finetuning fidelity checkpoints gain memory offload monitor lion_gain \
 	release operations compiled_kernels)
-bench: $(VENV)/.has-bench $(VENV)/.has-fairseq-itself
-	@test -f "$(WIKITEXT)/valid.txt" -a -f "$(MULTI30K)/train.en" || { echo "Set WIKITEXT and MULTI30K."; false; }
+bench: $(VENV)/.has-bench
+	@test -f "$(WIKITEXT)/valid.txt" || { echo "Set WIKITEXT."; false; }
 	-$(MAKE) --keep-going --jobs 1 $(TIMED)
 	-$(MAKE) --keep-going --jobs 2 $(UNTIMED)
 	$(BIN)/python -m benchmarks.publish
@@ -79,7 +79,6 @@ environment.finetuning := $(KEEP_HEAP)
 command.monitor_cost = monitor --cost
 command.finetuning = finetuning $(WIKITEXT)
 command.fidelity = fidelity --text $(TEXT)
-command.translation = translation $(MULTI30K)
 command.gain = fidelity --long --seeds 1 --text $(TEXT)
 command.memory = memory --text $(TEXT)
 command.monitor = monitor --text $(TEXT)

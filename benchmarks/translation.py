@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.results import report
+from benchmarks.results import table
 
 _RECIPE = Path(__file__).parents[1] / "recipes/fairseq_translation.py"
 _STEPS = 2000
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=_STEPS)
     args = parser.parse_args()
     rows = [{"optimizer": label, "BLEU": bleu(args.data, name, args.steps)} for label, name in _OPTIMIZERS.items()]
-    report("translation", rows, keep=args.steps == _STEPS)
+    print(table(rows))
 
 
 if __name__ == "__main__":
