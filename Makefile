@@ -57,7 +57,7 @@ lint: $(VENV)/.has-test
 docs: $(VENV)/.has-test
 	$(BIN)/mkdocs build
 
-# Every published figure but those of `make evidence`. WIKITEXT and MULTI30K are folders: see docs/benchmarks.md.
+# Every published figure but those of `make evidence`. WIKITEXT is a folder: see docs/benchmarks.md.
 # The timings run one at a time, and the others two at a time, the longest first.
 TIMED := $(addprefix build/bench/,speed scale muon_speed monitor_cost host_time startup)
 UNTIMED := $(addprefix build/bench/,finetuning fidelity checkpoints gain memory offload monitor lion_gain \

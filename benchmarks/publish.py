@@ -72,11 +72,11 @@ def _excess(row: dict[str, Any]) -> str:
     return paired.excess_of(row)
 
 
-def _by_beta2(name: str, cells: Callable[[dict[str, Any]], dict[str, Any]]) -> Rows:
+def _fidelity() -> Rows:
     merged: dict[str, dict[str, Any]] = {}
-    for row in rows_of(name):
+    for row in rows_of("fidelity"):
         own = merged.setdefault(row["optimizer"], {"optimizer": row["optimizer"]})
-        own |= {f"{key}, beta2 {row['beta2']}": value for key, value in cells(row).items()}
+        own |= {f"{key}, beta2 {row['beta2']}": row[key]["median"] for key in ("step error", "drift")}
     return list(merged.values())
 
 
@@ -110,7 +110,7 @@ def _gains() -> Rows:
 
 _TABLES: dict[str, Callable[[], Rows]] = {
     "headlines": _headlines,
-    "fidelity": lambda: _by_beta2("fidelity", lambda row: {key: row[key]["median"] for key in ("step error", "drift")}),
+    "fidelity": _fidelity,
     "gain": _gains,
     "finetuning": lambda: [
         {"optimizer": row["optimizer"], "excess loss": _excess(row)} for row in rows_of("finetuning")
