@@ -168,7 +168,9 @@ def test_the_readme_shows_the_memory_of_the_demos_model():
     params = [torch.empty(each.shape, requires_grad=True) for each in distilgpt2.parameters()]
     forecast = str(leanadam.AdamW8bit(params).memory()).splitlines()[0]
     (shown,) = examples(ROOT / "README.md", "text")
-    assert shown.splitlines()[-1] == forecast.replace(", from the first step", "")
+    losses, memory = shown.splitlines()
+    assert re.fullmatch(r"Held-out loss: [\d.]+ before, [\d.]+ after 50 steps of adamw_8bit", losses)
+    assert memory == forecast.replace(", from the first step", "")
 
 
 def test_the_walk_through_a_step_names_functions_that_exist():

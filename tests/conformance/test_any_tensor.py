@@ -16,13 +16,13 @@ def test_empty_scalar_and_odd_shapes(case):
     shapes = [(0,), (), (0, 5000), (5000, 0), (1,), (1, 8192), (8192, 1), (65, 65), (2, 3, 5, 7, 21)]
     params, starts = make_params(case.dtype, shapes), make_params(case.dtype, shapes)
     optimizer, has_moved = case.build(params, lr=0.1), [False] * len(params)
-    for step in range(3):  # after each, since a lone element's steps can add up to nothing
+    for step in range(3):  # an odd number, or Lion's steps could cancel. A lone element's still can
         train(optimizer, 1, first=step)
         has_moved = [(param != start) | so_far for param, start, so_far in zip(params, starts, has_moved, strict=True)]
     optimizer.load_state_dict(snapshot(optimizer))
-    for param, moved in zip(params, has_moved, strict=True):
+    for param, start, moved in zip(params, starts, has_moved, strict=True):
         assert param.isfinite().all()
-        assert moved.sum() >= 0.9 * param.numel()
+        assert (moved if param.numel() == 1 else param != start).sum() >= 0.9 * param.numel()
         assert optimizer.moments(param)[-1].shape == param.shape
 
 
